@@ -1,0 +1,1 @@
+"""Translate each framework's events into calls on a `Monitor`."""

@@ -1,0 +1,157 @@
+"""The tables of a run. Analysis, storage and rendering all start from a `RunData`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from gpu_callbacks.errors import InputError
+from gpu_callbacks.facts import Fit
+
+INT, MAYBE_INT, FLOAT, TEXT = "int64", "Int64", "float64", "object"
+
+STEP_COLUMNS = {
+    "fit": INT,
+    "epoch": INT,
+    "step": INT,
+    "stage": TEXT,
+    "timestamp": TEXT,
+    "time_s": FLOAT,
+    "data_ms": FLOAT,
+    "compute_ms": FLOAT,
+    "other_ms": FLOAT,
+    "batch_size": MAYBE_INT,
+    "device": TEXT,
+    "trainable_pct": FLOAT,
+    "gpu_util_pct": FLOAT,
+    "mem_allocated_mib": FLOAT,
+    "mem_reserved_mib": FLOAT,
+    "mem_used_mib": FLOAT,
+    "mem_total_mib": FLOAT,
+    "cpu_pct": FLOAT,
+    "num_workers": MAYBE_INT,
+    "loader_cpu_pct": FLOAT,
+    "loader_runqueue_pct": FLOAT,
+    "rank": INT,
+    "batch": MAYBE_INT,
+    "host_ms": FLOAT,
+    "gap_ms": FLOAT,
+    "wait_cpu_pct": FLOAT,
+    "cores": FLOAT,
+}
+SAMPLE_COLUMNS = {
+    "fit": INT,
+    "rank": INT,
+    "time_s": FLOAT,
+    "gpu": MAYBE_INT,
+    "gpu_util_pct": FLOAT,
+    "mem_used_mib": FLOAT,
+    "mem_total_mib": FLOAT,
+    "power_w": FLOAT,
+    "temperature_c": FLOAT,
+    "clock_mhz": FLOAT,
+    "throttle_bits": MAYBE_INT,
+    "other_processes": MAYBE_INT,
+    "other_mem_mib": FLOAT,
+    "cpu_pct": FLOAT,
+    "loader_cpu_pct": FLOAT,
+    "loader_runqueue_pct": FLOAT,
+}
+
+
+def table(columns: Mapping[str, str], values: Mapping[str, Any] | pd.DataFrame | None = None) -> pd.DataFrame:
+    """A frame with exactly these columns and types. A missing column is unknown, or 0 if it numbers the rows."""
+    frame = pd.DataFrame(values).reset_index(drop=True)
+    filled = {name: frame.get(name, 0 if kind == INT else np.nan) for name, kind in columns.items()}
+    return pd.DataFrame(filled, index=frame.index).astype(dict(columns))
+
+
+def stack(columns: Mapping[str, str], frames: Iterable[pd.DataFrame]) -> pd.DataFrame:
+    filled = [frame for frame in frames if len(frame)]
+    if len(filled) <= 1:
+        return filled[0] if filled else table(columns)
+    return pd.concat(filled, ignore_index=True)
+
+
+def durations(steps: pd.DataFrame) -> pd.Series[float]:
+    """Seconds from the end of the step before to the end of each step."""
+    return (steps.data_ms + steps.host_ms.fillna(steps.compute_ms) + steps.other_ms.fillna(0)) / 1000
+
+
+def epoch_table(steps: pd.DataFrame) -> pd.DataFrame:
+    """A row per epoch. Its time includes validation."""
+    train, seconds, util = steps.stage == "train", durations(steps), steps.gpu_util_pct
+    parts = pd.DataFrame(
+        {
+            "steps": train,
+            "seconds": seconds,
+            "samples": steps.batch_size.astype(FLOAT).where(train),
+            "busy": util * seconds,
+            "measured": seconds.where(util.notna()),
+            "trainable": steps.trainable_pct.where(train),
+            "memory": steps.mem_used_mib,
+        }
+    ).groupby([steps["fit"], steps["rank"], steps["epoch"]])
+    total = parts.sum(min_count=1)
+    epochs = pd.DataFrame(
+        {
+            "steps": total.steps.astype(INT),
+            "duration_s": total.seconds,
+            "trainable_pct": parts["trainable"].first(),
+            "gpu_util_pct": total.busy / total.measured,
+            "mem_used_mib": parts["memory"].max(),
+            "samples_per_s": total.samples / total.seconds,
+        }
+    )
+    return epochs.round(3).reset_index()
+
+
+@dataclass(frozen=True, eq=False)
+class RunData:
+    """Every fit and rank of a run. `time_s` starts again with each fit."""
+
+    fits: list[Fit]
+    steps: pd.DataFrame
+    samples: pd.DataFrame
+
+    @classmethod
+    def join(cls, parts: list[RunData]) -> RunData:
+        return cls(
+            [fit for part in parts for fit in part.fits],
+            stack(STEP_COLUMNS, (part.steps for part in parts)),
+            stack(SAMPLE_COLUMNS, (part.samples for part in parts)),
+        )
+
+    @cached_property
+    def epochs(self) -> pd.DataFrame:
+        return epoch_table(self.steps)
+
+    @cached_property
+    def numbers(self) -> list[int]:
+        return sorted({fit.fit for fit in self.fits})
+
+    def ranks(self, number: int | None = None) -> list[Fit]:
+        """The ranks of one fit, by default the latest, lowest rank first."""
+        if not self.fits:
+            raise InputError("there is no fit yet")
+        if number is not None and number not in self.numbers:
+            raise InputError(f"there is no fit {number}: the fits are {self.numbers[0]} to {self.numbers[-1]}")
+        wanted = self.numbers[-1] if number is None else number
+        return sorted((fit for fit in self.fits if fit.fit == wanted), key=lambda fit: fit.rank)
+
+    def rows(self, fit: Fit) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The steps and the samples of one fit on one rank."""
+        steps, samples = (
+            frame if len(rows := index.get((fit.fit, fit.rank), [])) == len(frame) else frame.iloc[rows]
+            for frame, index in zip((self.steps, self.samples), self._indexes, strict=True)
+        )
+        return steps.reset_index(drop=True), samples.reset_index(drop=True)
+
+    @cached_property
+    def _indexes(self) -> list[dict[Any, Any]]:
+        return [frame.groupby(["fit", "rank"]).indices for frame in (self.steps, self.samples)]

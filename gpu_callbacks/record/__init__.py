@@ -1,0 +1,1 @@
+"""Measure a fit. Nothing here knows the rules."""

@@ -1,0 +1,1 @@
+"""Show reports and runs as text, plots and HTML."""

@@ -1,0 +1,99 @@
+"""What a fit comes to: a verdict, findings and figures."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+TIME_PARTS = ("startup", "data", "compute", "callbacks", "validation", "checkpoint", "other")
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+    function: str
+    source: str | None = None
+    library: str | None = None  # the library function that this line was in
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    title: str
+    detail: str
+    fix: str
+    severity: Literal["problem", "note"] = "problem"
+    evidence: dict[str, Any] = field(default_factory=dict)
+    location: Location | None = None
+    change: dict[str, Any] = field(default_factory=dict)
+    speedup: float | None = None
+    cost_s: float | None = None  # of this fit's wall time
+
+
+@dataclass(frozen=True)
+class NotChecked:
+    id: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive epochs with the same layers trainable, or a whole earlier fit."""
+
+    fit: int
+    first_epoch: int
+    last_epoch: int
+    trainable_pct: float | None
+    gpu_util_pct: float | None
+    samples_per_s: float | None
+
+
+@dataclass(frozen=True)
+class GpuUse:
+    gpu: int
+    name: str | None
+    gpu_util_pct: float | None
+    mem_used_mib: float | None  # the peak
+    mem_total_mib: float | None
+    samples: int
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`str()` gives the text, a notebook shows HTML, and `to_dict()` gives plain JSON values."""
+
+    verdict: str
+    summary: str = ""  # what to say when no finding is the verdict
+    fit: int = 0
+    source: str = "loop"
+    device: str | None = None
+    device_name: str | None = None
+    ranks: int = 1
+    steps: int | None = None
+    wall_s: float | None = None
+    samples_per_s: float | None = None
+    gpu_util_pct: float | None = None
+    mem_used_mib: float | None = None
+    mem_total_mib: float | None = None
+    ended_by: str | None = None  # the exception's type
+    time: dict[str, float | None] = field(default_factory=lambda: dict.fromkeys(TIME_PARTS))
+    findings: list[Finding] = field(default_factory=list)
+    not_checked: list[NotChecked] = field(default_factory=list)
+    gpus: list[GpuUse] = field(default_factory=list)
+    stretches: list[Stretch] = field(default_factory=list)  # earlier fits of the callback, then this one
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        from gpu_callbacks.render.text import report_text
+
+        return report_text(self)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from gpu_callbacks.render.html import report_html
+
+        return report_html(self)

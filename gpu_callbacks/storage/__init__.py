@@ -1,0 +1,1 @@
+"""Read and write run folders, flat CSVs and nvidia-smi logs."""
