@@ -1,0 +1,228 @@
+"""One table in a text file, as a program wrote it or as a spreadsheet or an editor left it."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+import pandas as pd
+
+from gpu_callbacks.errors import InputError
+from gpu_callbacks.storage import cells
+from gpu_callbacks.storage.files import excerpt, open_text, refusal
+
+MAX_TABLE_MIB = 2048
+MAX_LINE_CHARS = 100_000
+MAX_COLUMNS = 1000
+HEADER_WITHIN_LINES = 50
+RECENT_ROWS = 32
+_BLOCK_ROWS = 20_000
+_ROWS_FOR_DECIMAL_MARK = 500
+_SEPARATORS = (",", ";", "\t", " ")
+_REMARK = re.compile(r"#(?!N/A|[A-Z/0]+[!?]|##+$)|```|\x1a|\^C$")  # Not a spreadsheet's #REF! or ####.
+
+
+@dataclass(frozen=True)
+class Column:
+    position: int
+    units: cells.Units | None = None  # None: text
+    factor: float = 1
+
+
+Layout = Mapping[str, Column]
+Recogniser = Callable[[list[str]], Layout | None]
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    separator: str
+    names: list[str]
+    layout: Layout
+    recognise: Recogniser
+
+
+@contextmanager
+def open_sheet(path: Path, *, interrupted: bool = False) -> Iterator[Sheet]:
+    """If the writer is known to have been `interrupted`, a last line without a line end is always dropped."""
+    with open_text(path, MAX_TABLE_MIB) as file:
+        try:
+            yield Sheet(path, file, interrupted)
+        except (csv.Error, pd.errors.ParserError) as error:
+            raise refusal(path, f"a quote is left open, or the file is damaged ({excerpt(error)})") from None
+
+
+class Sheet:
+    def __init__(self, path: Path, file: TextIO, interrupted: bool) -> None:
+        self.path = path
+        self._interrupted = interrupted
+        self._rest = iter(partial(file.readline, MAX_LINE_CHARS), "")
+        self.head = list(islice(self._rest, HEADER_WITHIN_LINES))
+        self.header_lines: list[int] = []
+        if not any(line.strip() for line in self.head):
+            raise refusal(path, "the file is empty")
+
+    def error(self, line: object, cause: str) -> InputError:
+        return refusal(self.path, f"line {line}: {cause}")
+
+    def find_header(self, recognise: Recogniser) -> Header | None:
+        """The last header before the data: users often write their own above that of nvidia-smi."""
+        found = None
+        for number, line in enumerate(self.head, 1):
+            if found and any(_is_data(_split(line, separator)) for separator in _SEPARATORS):
+                break
+            for separator in _SEPARATORS:
+                names = _trimmed(_split(line, separator))
+                if len(names) > MAX_COLUMNS or (separator == " " and not line.lstrip().startswith("#")):
+                    continue
+                if layout := recognise(names):
+                    if not found or len(names) >= len(found.names):
+                        found = Header(number, separator, names, layout, recognise)
+                    break
+        return found
+
+    def read(self, header: Header) -> pd.DataFrame:
+        """The layout's columns, as floats or text, indexed by line number."""
+        rows = self._rows(header)
+        separator = "," if header.separator == " " else header.separator
+        block = list(islice(rows, _BLOCK_ROWS))
+        numeric = [column.position for column in header.layout.values() if column.units is not None]
+        first = (_split(line, separator) for _, line in block[:_ROWS_FOR_DECIMAL_MARK])
+        mark = cells.decimal_mark({row[at] for row in first for at in numeric if at < len(row)}, separator)
+        parts: dict[str, list[Any]] = {name: [] for name in header.layout}
+        numbers = []
+        while block:
+            frame = self._parse(block, header, separator, mark)
+            numbers.append(frame.index.to_numpy())
+            for name, column in header.layout.items():
+                parts[name].append(self._values(frame[column.position], header, column, mark))
+            block = list(islice(rows, _BLOCK_ROWS))
+        if not numbers:
+            return pd.DataFrame({name: np.empty(0) for name in header.layout})
+        index = pd.Index(np.concatenate(numbers))
+        joined = ((name, np.concatenate(parts.pop(name))) for name in header.layout)
+        return pd.DataFrame({name: pd.Series(data, index, data.dtype, copy=False) for name, data in joined}, copy=False)
+
+    def _rows(self, header: Header) -> Iterator[tuple[int, str]]:
+        """The data rows, each with the header's number of cells. pandas would pad a short one without a word."""
+        spaced, width = header.separator == " ", len(header.names)
+        separator = "," if spaced else header.separator
+        lines = enumerate(chain(self.head[header.line :], self._rest), header.line + 1)
+        recent: deque[str] = deque(maxlen=RECENT_ROWS)
+        short: InputError | None = None
+        self.header_lines = [header.line]
+        for number, line in lines:
+            whole = line[-1] == "\n"
+            if spaced and whole and line.lstrip()[:1].isdigit():
+                line = ",".join(line.split()) + "\n"
+            elif spaced:
+                line = ",".join(_split(line, " ") if whole else line.split()) + "\n" * whole
+            if short or not (whole and line[0].isdigit() and line.count(separator) == width - 1 and '"' not in line):
+                if len(line) >= MAX_LINE_CHARS and not line.endswith("\0"):
+                    raise self.error(number, f"longer than the limit of {MAX_LINE_CHARS} characters")
+                source = chain([line.replace("\0", "\N{REPLACEMENT CHARACTER}")], (more for _, more in lines))
+                row = next(csv.reader(source, delimiter=separator, skipinitialspace=True), [])
+                if any(separator in cell and "\n" in cell for cell in row):
+                    raise self.error(number, "a quote is left open")
+                if self._is_filler(number, row, header):
+                    continue
+                if short:
+                    raise short
+                if len(row) < width or len(_trimmed(row)) > width:
+                    short = self.error(number, f"{len(row)} cells where the header has {width}: {excerpt(line)}")
+                    if len(row) > width:
+                        raise short
+                    continue  # Only the last row may have been cut.
+                if not whole and self._is_cut(line, row, [_split(above, separator) for above in recent]):
+                    continue
+                line = separator.join(_quoted(cell, separator) for cell in row[:width]) + "\n"
+            recent.append(line)
+            yield number, line
+        if short and not recent and not self._interrupted:
+            raise short
+
+    def _is_filler(self, number: int, row: list[str], header: Header) -> bool:
+        filled = [cell for cell in map(str.strip, row) if cell]
+        if _is_data(filled):
+            return False
+        names = _trimmed([cell.lstrip("\ufeff") for cell in row])
+        if layout := header.layout if names == header.names else header.recognise(names):
+            if layout != header.layout:
+                raise self.error(number, "a second header with other columns: split the file there")
+            self.header_lines.append(number)
+            return True
+        if not filled or _REMARK.match(filled[0]):
+            return True
+        return all(cells.is_unit(cell) or cell.lower() in ("idx", "hh:mm:ss", "yyyymmdd") for cell in filled)
+
+    def _is_cut(self, line: str, row: list[str], above: list[list[str]]) -> bool:
+        if self._interrupted or "\0" in line or line.count('"') % 2:
+            return True
+        return all(len(other) == len(row) for other in above) and cells.looks_cut(row[-1], [r[-1] for r in above])
+
+    def _parse(self, block: list[tuple[int, str]], header: Header, separator: str, mark: str | None) -> pd.DataFrame:
+        text = "".join([line for _, line in block])
+        if "\0" in text:
+            raise self.error(next(number for number, line in block if "\0" in line), "binary data among the text")
+        columns = header.layout.values()
+        frame = pd.read_csv(
+            io.BytesIO(text.encode()),
+            sep=separator,
+            header=None,
+            usecols=sorted({column.position for column in columns}),
+            dtype={c.position: object for c in columns if c.units is None or mark is None or mark == separator},
+            decimal="," if mark == "," != separator else ".",
+            na_values=[""],
+            keep_default_na=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            low_memory=False,
+        )
+        return frame.set_axis(np.array([number for number, _ in block]))
+
+    def _values(self, raw: pd.Series[Any], header: Header, column: Column, mark: str | None) -> np.ndarray[Any, Any]:
+        if column.units is not None and raw.dtype.kind in "iuf" and not np.isinf(raw.to_numpy()).any():
+            return np.asarray(raw, float) * column.factor
+        codes, distinct = pd.factorize(raw.to_numpy(object))
+        if column.units is None:
+            return np.array([*map(cells.unescaped, distinct), np.nan], object)[codes]
+        numbers = []
+        for code, cell in enumerate(distinct):
+            try:
+                numbers.append(cells.number(str(cell), column.units, mark, column.factor))
+            except ValueError as error:
+                line, name = raw.index[codes == code][0], header.names[column.position]
+                raise self.error(line, f"{excerpt(cell)} under {excerpt(name)} {error}") from None
+        return np.array([*numbers, np.nan])[codes]
+
+
+def _split(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        names = line.split()
+        return [f"#{names[1]}", *names[2:]] if names[:1] == ["#"] and names[1:] else names
+    return next(csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True), [])
+
+
+def _trimmed(row: list[str]) -> list[str]:
+    stripped = [cell.strip() for cell in row]
+    while stripped and not stripped[-1]:
+        stripped.pop()
+    return stripped
+
+
+def _is_data(row: list[str]) -> bool:
+    return any(cell.strip()[:1].isdigit() for cell in row) and not row[0].startswith("#")
+
+
+def _quoted(cell: str, separator: str) -> str:
+    return '"' + cell.replace('"', '""') + '"' if separator in cell or re.search('["\n]', cell) else cell

@@ -1,0 +1,121 @@
+"""Reads this package's own tables: a flat CSV, and the steps and samples of a run folder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from gpu_callbacks.data import FLOAT, INT, SAMPLE_COLUMNS, STEP_COLUMNS, TEXT, RunData, table
+from gpu_callbacks.facts import Fit, Machine
+from gpu_callbacks.storage import cells
+from gpu_callbacks.storage.files import excerpt, refusal
+from gpu_callbacks.storage.sheet import Column, Header, Layout, Sheet
+
+MAX_FITS = 10_000  # Each rank counts.
+_STEP_ESSENTIALS = ("fit", "epoch", "step", "stage", "time_s", "data_ms", "compute_ms")
+_SAMPLE_ESSENTIALS = ("fit", "time_s", "gpu", "gpu_util_pct")
+_STAGES = {"train": "train", "training": "train", "valid": "valid", "validation": "valid", "val": "valid"}
+
+
+def step_layout(names: list[str]) -> Layout | None:
+    layout = _layout(STEP_COLUMNS, names)
+    return layout if len(layout) >= 3 and {"data_ms", "compute_ms"} & layout.keys() else None
+
+
+def sample_layout(names: list[str]) -> Layout | None:
+    layout = _layout(SAMPLE_COLUMNS, names)
+    return layout if len(layout) >= 3 else None
+
+
+def read_flat(sheet: Sheet, header: Header) -> RunData:
+    steps = read_steps(sheet, header)
+    if steps.empty:
+        raise refusal(sheet.path, "there is a header but no rows")
+    groups = steps.groupby(["fit", "rank"])
+    if groups.ngroups > MAX_FITS:
+        raise refusal(sheet.path, f"too many fits and ranks: {groups.ngroups}, and the limit is {MAX_FITS}")
+    firsts = groups[["device", "cores"]].first().reset_index()
+    ranks = firsts.groupby("fit")["rank"].max() + 1
+    fits = [
+        Fit(
+            source="csv",
+            fit=int(fit),
+            rank=int(rank),
+            world_size=int(ranks[fit]),
+            device=None if pd.isna(device) else device,
+            finished=True,
+            machine=Machine(cores=None if pd.isna(cores) else float(cores)),
+        )
+        for fit, rank, device, cores in firsts.itertuples(index=False)
+    ]
+    return RunData(fits, steps, table(SAMPLE_COLUMNS))
+
+
+def read_steps(sheet: Sheet, header: Header) -> pd.DataFrame:
+    frame = _read(sheet, header, STEP_COLUMNS, _STEP_ESSENTIALS)
+    # A spreadsheet pads a cut last line with empty cells.
+    if len(frame) > 1 and "rank" in frame and frame["rank"].iloc[-2:].isna().tolist() == [False, True]:
+        frame = frame.iloc[:-1].copy(deep=False)
+    codes, spellings = pd.factorize(frame["stage"].to_numpy(object))
+    stages = np.array([*(_STAGES.get(cells.letters(stage)) for stage in spellings), None], object)[codes]
+    _require(sheet, frame, "stage", pd.notna(stages), "train or valid")
+    frame["stage"] = pd.Series(stages, frame.index, object)
+    steps = _typed(sheet, frame, STEP_COLUMNS)
+    if (steps.groupby(["fit", "rank"])["time_s"].diff() < 0).any() and steps["time_s"].notna().all():
+        return steps.sort_values(["fit", "rank", "time_s", "step"], ignore_index=True)  # Sorted by another column.
+    return steps
+
+
+def read_samples(sheet: Sheet, header: Header) -> pd.DataFrame:
+    return _typed(sheet, _read(sheet, header, SAMPLE_COLUMNS, _SAMPLE_ESSENTIALS), SAMPLE_COLUMNS)
+
+
+def _layout(columns: Mapping[str, str], names: list[str]) -> Layout:
+    known = {cells.letters(name): name for name in columns}
+    layout: dict[str, Column] = {}
+    for position, written in enumerate(names):
+        if name := known.get(cells.letters(written.replace("%", "pct"))):
+            key = f"{name} again" if name in layout else name
+            layout[key] = Column(position, None if columns[name] == TEXT else cells.units_of(name))
+    return layout
+
+
+def _read(sheet: Sheet, header: Header, columns: Mapping[str, str], essentials: tuple[str, ...]) -> pd.DataFrame:
+    if missing := [name for name in essentials if name not in header.layout]:
+        raise sheet.error(header.line, f"the header lacks {', '.join(missing)}")
+    frame = sheet.read(header)
+    for name in columns:
+        if f"{name} again" in frame and not frame[name].equals(frame[f"{name} again"]):
+            raise sheet.error(header.line, f"there are two columns {name}, and they differ: remove one")
+    return frame
+
+
+def _typed(sheet: Sheet, frame: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame:
+    """As `data.table`, which would hold several copies of a million rows at once."""
+    typed = {}
+    for name, kind in columns.items():
+        if name not in frame:
+            values = np.full(len(frame), 0 if kind == INT else np.nan)
+        else:
+            values = frame[name].to_numpy()
+            if kind not in (FLOAT, TEXT):
+                whole = (values == np.floor(values)) & (np.abs(values) <= 2**53)
+                _require(sheet, frame, name, whole if kind == INT else whole | np.isnan(values), "a whole number")
+        typed[name] = pd.Series(values, dtype=values.dtype, copy=False)
+        if values.dtype != kind:
+            typed[name] = typed[name].astype(pd.api.types.pandas_dtype(kind))
+    result = pd.DataFrame(typed, copy=False)
+    if result["fit"].is_monotonic_increasing:
+        return result
+    return result.sort_values("fit", kind="stable", ignore_index=True)  # Fits that ran at the same time.
+
+
+def _require(sheet: Sheet, frame: pd.DataFrame, name: str, good: np.ndarray[Any, Any], expected: str) -> None:
+    if not good.all():
+        row = int(np.argmin(good))
+        value = frame[name].iloc[row]
+        found = "empty" if pd.isna(value) else excerpt(value)
+        raise sheet.error(frame.index[row], f"{name} is {found}, not {expected}")
