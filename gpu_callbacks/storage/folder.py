@@ -29,7 +29,7 @@ class FolderWriter:
         self._steps = GrowingTable(folder / manifest.STEPS, STEP_COLUMNS)
         self._samples = GrowingTable(folder / manifest.SAMPLES, SAMPLE_COLUMNS)
         self._epochs = GrowingTable(folder / manifest.EPOCHS, EPOCH_COLUMNS)
-        self._tables: list[GrowingTable] = [self._steps, self._samples, self._epochs]
+        self._tables = (self._steps, self._samples, self._epochs)
         self._open_epochs: defaultdict[tuple[int, int], OpenEpoch] = defaultdict(OpenEpoch)
         self._number: int | None = None
 
@@ -68,7 +68,7 @@ class FolderWriter:
             steps = stack.enter_context(self._steps.open(create=not self._manifest.exists()))
             stack.enter_context(locked(steps))
             new = first and not self._manifest.exists()
-            document = {"format": manifest.FORMAT, "fits": []} if new else manifest.read_manifest(self._manifest)
+            document = manifest.empty_manifest() if new else manifest.read_manifest(self._manifest)
             if first:
                 manifest.decoded_fits(self._manifest, document)
             samples = stack.enter_context(self._samples.open(create=new))

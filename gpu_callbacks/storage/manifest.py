@@ -23,6 +23,10 @@ _WORDS = {int: "a whole number", float: "a number", str: "text", bool: "true or 
 _hints = cache(get_type_hints)
 
 
+def empty_manifest() -> dict[str, Any]:
+    return {"format": FORMAT, "fits": []}
+
+
 def read_manifest(path: Path) -> dict[str, Any]:
     """The document as it is, so that writing it back keeps the keys of a later release."""
     with open_text(path, MAX_MANIFEST_MIB) as file:

@@ -29,6 +29,7 @@ RECENT_ROWS = 32
 _BLOCK_ROWS = 20_000
 _ROWS_FOR_DECIMAL_MARK = 500
 _SEPARATORS = (",", ";", "\t", " ")
+_UNITLESS = ("-", "idx", "hh:mm:ss", "yyyymmdd")
 _REMARK = re.compile(r"#(?!N/A|[A-Z/0]+[!?]|##+$)|```|\x1a|\^C$")  # Not a spreadsheet's #REF! or ####.
 
 
@@ -163,7 +164,8 @@ class Sheet:
             return True
         if not filled or _REMARK.match(filled[0]):
             return True
-        return all(cells.is_unit(cell) or cell.lower() in ("idx", "hh:mm:ss", "yyyymmdd") for cell in filled)
+        under_header = number == self.header_lines[-1] + 1
+        return under_header and all(cells.is_unit(cell) or cell.lower() in _UNITLESS for cell in filled)
 
     def _is_cut(self, line: str, row: list[str], above: list[list[str]]) -> bool:
         if self._interrupted or "\0" in line or line.count('"') % 2:
@@ -192,7 +194,7 @@ class Sheet:
 
     def _values(self, raw: pd.Series[Any], header: Header, column: Column, mark: str | None) -> np.ndarray[Any, Any]:
         if column.units is not None and raw.dtype.kind in "iuf" and not np.isinf(raw.to_numpy()).any():
-            return np.asarray(raw, float) * column.factor
+            return np.asarray(raw * column.factor, float)
         codes, distinct = pd.factorize(raw.to_numpy(object))
         if column.units is None:
             return np.array([*map(cells.unescaped, distinct), np.nan], object)[codes]

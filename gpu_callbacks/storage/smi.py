@@ -11,7 +11,7 @@ import pandas as pd
 from gpu_callbacks.data import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
 from gpu_callbacks.facts import Fit, Gpu, Machine
 from gpu_callbacks.storage.cells import CELSIUS, MHZ, MIB, PERCENT, PLAIN, WATTS, Units, folded, letters
-from gpu_callbacks.storage.files import refusal
+from gpu_callbacks.storage.files import excerpt, refusal
 from gpu_callbacks.storage.sheet import Column, Header, Layout, Sheet
 from gpu_callbacks.storage.smi_gpus import gpu_numbers
 from gpu_callbacks.storage.times import read_times
@@ -67,6 +67,9 @@ def lacks_header(sheet: Sheet) -> bool:
 
 
 def read_smi(sheet: Sheet, header: Header) -> RunData:
+    for column in header.layout.values():
+        if np.isnan(column.factor):
+            raise sheet.error(header.line, f"the unit of {excerpt(header.names[column.position])} is unknown")
     log = sheet.read(header)
     if log.empty:
         raise refusal(sheet.path, "there is a header but no rows")
@@ -105,7 +108,7 @@ def read_smi(sheet: Sheet, header: Header) -> RunData:
 def _name_and_unit(name: str) -> tuple[str, str]:
     match = _NAME_AND_UNIT.fullmatch(" ".join(folded(name).split()))
     assert match
-    return letters(match[1]), (match[2] or match[3] or match[4] or "").strip()
+    return letters(match[1]), (match[2] or match[3] or match[4] or "").replace(" ", "")
 
 
 def _column(field: str, parts: list[tuple[str, str]]) -> Column | None:
@@ -118,6 +121,8 @@ def _column(field: str, parts: list[tuple[str, str]]) -> Column | None:
                 return Column(position)
             if units is not None and (unit in units if unit else (field, pattern) not in _NEEDS_A_UNIT):
                 return Column(position, units, units.get(unit, 1))
+            if units and pattern == patterns[0]:
+                return Column(position, units, np.nan)  # Surely this column, but in a unit that `read_smi` refuses.
     return None
 
 

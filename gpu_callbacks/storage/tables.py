@@ -13,6 +13,7 @@ from gpu_callbacks.facts import Fit, Machine
 from gpu_callbacks.storage import cells
 from gpu_callbacks.storage.files import excerpt, refusal
 from gpu_callbacks.storage.sheet import Column, Header, Layout, Sheet
+from gpu_callbacks.storage.times import in_utc
 
 MAX_FITS = 10_000  # Each rank counts.
 _STEP_ESSENTIALS = ("fit", "epoch", "step", "stage", "time_s", "data_ms", "compute_ms")
@@ -34,6 +35,7 @@ def read_flat(sheet: Sheet, header: Header) -> RunData:
     steps = read_steps(sheet, header)
     if steps.empty:
         raise refusal(sheet.path, "there is a header but no rows")
+    steps["timestamp"] = in_utc(steps["timestamp"])
     groups = steps.groupby(["fit", "rank"])
     if groups.ngroups > MAX_FITS:
         raise refusal(sheet.path, f"too many fits and ranks: {groups.ngroups}, and the limit is {MAX_FITS}")

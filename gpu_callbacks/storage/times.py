@@ -1,4 +1,4 @@
-"""The timestamps of a log, as nvidia-smi, a shell script or a spreadsheet wrote them."""
+"""Timestamps, as nvidia-smi, a shell script or a spreadsheet wrote them."""
 
 from __future__ import annotations
 
@@ -36,6 +36,15 @@ def read_times(sheet: Sheet, stamps: pd.Series[str]) -> tuple[pd.Series[float], 
         line = text.index[unread][0]
         raise sheet.error(line, f"{excerpt(text[line])} is not a time like 2025/06/13 14:27:52.195")
     return (seconds - seconds.min()).round(3).reindex(stamps.index), round(seconds.min(), 3) if dated else None
+
+
+def in_utc(stamps: pd.Series[str]) -> pd.Series[str]:
+    """ISO 8601 times in the form that is recorded. Other text stays as it is: no figure depends on it."""
+    if all(re.fullmatch(r"[\d-]+T[\d:.]+Z", stamp) for stamp in stamps.iloc[:100].dropna()):
+        return stamps
+    times = pd.to_datetime(stamps, format="ISO8601", errors="coerce", utc=True)
+    text = np.datetime_as_string(times.dt.tz_localize(None).to_numpy(), unit="ms", timezone="UTC")
+    return pd.Series(text, stamps.index, object).where(times.notna(), stamps)
 
 
 def _from_numbers(text: pd.Series[str]) -> tuple[pd.Series[float], bool]:
