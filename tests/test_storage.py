@@ -1,0 +1,317 @@
+"""Writing runs, whole and as training goes, and getting them back."""
+
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from storage_runs import assert_same, assert_same_rows, make_run, piece, renumbered
+
+from gpu_callbacks.data import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
+from gpu_callbacks.errors import InputError
+from gpu_callbacks.facts import Fit
+from gpu_callbacks.storage.load import read
+from gpu_callbacks.storage.write import open_writer, write_csv, write_folder
+
+FOUR_FILES = ["epochs.csv", "run.json", "samples.csv", "steps.csv"]
+either_form = pytest.mark.parametrize("name", ["run", "run.CSV"])
+
+
+def steps_file(path):
+    return path / "steps.csv" if path.is_dir() else path
+
+
+def contents(path):
+    return {file.name: file.read_bytes() for file in (path.iterdir() if path.is_dir() else [path])}
+
+
+def assert_epochs_stored(folder, expected):
+    pd.testing.assert_frame_equal(pd.read_csv(folder / "epochs.csv"), expected)
+
+
+def test_a_saved_folder_loads_equal(tmp_path):
+    run = RunData.join([make_run(), make_run(rank=1, seed=1), make_run(fit=1, started=2e9, seed=2)])
+    folder = write_folder(run, tmp_path / "a" / "b")
+    assert sorted(os.listdir(folder)) == FOUR_FILES
+    assert_same(read(folder), run)
+    assert_same(read(folder / "run.json"), run)
+    assert_epochs_stored(folder, run.epochs)
+
+
+def test_a_fit_without_rows_loads_equal(tmp_path):
+    run = RunData([Fit(started=1.0, finished=True)], table(STEP_COLUMNS), table(SAMPLE_COLUMNS))
+    assert_same(read(write_folder(run, tmp_path)), run)
+
+
+def test_pieces_make_the_same_files_as_one_save(tmp_path):
+    run = make_run(14)
+    writer = open_writer(tmp_path / "live")
+    assert not (tmp_path / "live").exists()
+    for start, stop in [(0, 0), (0, 3), (3, 3), (3, 4), (4, 13), (13, None)]:
+        writer.append(piece(run, start, stop))
+    assert contents(tmp_path / "live") == contents(write_folder(run, tmp_path / "saved"))
+
+
+def test_an_unfinished_fit_loads_with_its_ended_epochs_stored(tmp_path):
+    run = make_run()
+    open_writer(tmp_path).append(piece(run, 0, 9))
+    assert_same(read(tmp_path), piece(run, 0, 9))
+    assert_epochs_stored(tmp_path, run.epochs.iloc[:2])
+
+
+@either_form
+def test_other_ranks_arrive_with_the_last_piece(tmp_path, name):
+    own, other = make_run(fit=7), make_run(fit=7, rank=1, started=1.8e9, seed=1)
+    writer = open_writer(tmp_path / name)
+    writer.append(piece(own, 0, 5))
+    writer.append(RunData.join([piece(own, 5), other]))
+    loaded = read(tmp_path / name)
+    assert [(fit.fit, fit.rank) for fit in loaded.fits] == [(0, 0), (0, 1)]
+    assert_same_rows(loaded.steps, renumbered(RunData.join([own, other]), 0).steps)
+
+
+@either_form
+def test_writers_that_take_turns_keep_their_fits_apart(tmp_path, name):
+    runs = [make_run(started=1e9 + seed, seed=seed) for seed in range(3)]
+    writers = [open_writer(tmp_path / name) for _ in runs]
+    for start, stop in [(0, 0), (0, 5), (5, None)]:
+        for writer, run in zip(writers, runs, strict=True):
+            writer.append(piece(run, start, stop))
+    expected = RunData.join([renumbered(run, number) for number, run in enumerate(runs)])
+    assert_same_rows(read(tmp_path / name).steps, expected.steps)
+
+
+SWEEP = """
+import sys
+from pathlib import Path
+from storage_runs import make_run, piece
+from gpu_callbacks.storage.write import open_writer
+
+seed = int(sys.argv[2])
+print(flush=True)
+input()
+for name in ("run", "run.csv"):
+    for fit in range(seed, seed + 4):
+        run, writer = make_run(started=1e9 + fit, seed=fit), open_writer(Path(sys.argv[1], name))
+        for start, stop in [(0, 3), (3, 7), (7, None)]:
+            writer.append(piece(run, start, stop))
+"""
+
+
+def test_two_processes_share_one_path(tmp_path):
+    options = {"cwd": Path(__file__).parent, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    sweep = [subprocess.Popen([sys.executable, "-c", SWEEP, tmp_path, seed], **options) for seed in "04"]
+    for process in sweep:
+        process.stdout.readline()
+    for process in sweep:
+        os.write(process.stdin.fileno(), b"\n")
+    for process in sweep:
+        process.communicate(timeout=120)
+        assert process.returncode == 0
+    expected = sorted(make_run(seed=seed).steps.data_ms.tolist() for seed in range(8))
+    for name in ("run", "run.csv"):
+        loaded = read(tmp_path / name)
+        assert all(fit.finished for fit in loaded.fits)
+        assert sorted(loaded.rows(fit)[0].data_ms.tolist() for fit in loaded.fits) == expected
+    assert sorted(os.listdir(tmp_path / "run")) == FOUR_FILES
+
+
+def test_saving_adds_only_what_the_folder_lacks(tmp_path):
+    theirs, first, second = make_run(started=1.0), make_run(seed=1), make_run(fit=1, started=2e9, seed=2)
+    write_folder(theirs, tmp_path)
+    write_folder(piece(first, 0, 6), tmp_path)
+    for _ in range(2):
+        write_folder(RunData.join([first, second]), tmp_path)
+    write_folder(piece(first, 0, 6), tmp_path)
+    expected = RunData.join([theirs, renumbered(first, 1), renumbered(second, 2)])
+    assert_same(read(tmp_path), expected)
+    assert_epochs_stored(tmp_path, expected.epochs)
+
+
+@pytest.mark.parametrize("appended_first", [0, 3])
+def test_saving_into_the_folder_being_written_doubles_nothing(tmp_path, appended_first):
+    run, writer = make_run(), open_writer(tmp_path)
+    if appended_first:
+        writer.append(piece(run, 0, appended_first))
+    write_folder(piece(run, 0, 9), tmp_path)
+    writer.append(piece(run, appended_first, 6))
+    writer.append(piece(run, 6))
+    write_folder(run, tmp_path)
+    assert_same(read(tmp_path), run)
+    assert_epochs_stored(tmp_path, run.epochs)
+
+
+def test_fits_from_flat_files_are_told_apart_by_their_rows(tmp_path):
+    one, other = (read(write_csv(make_run(seed=seed), tmp_path / "flat.csv")) for seed in (0, 1))
+    for run in (one, other, one):
+        write_folder(run, tmp_path / "run")
+    write_folder(read(tmp_path / "run"), tmp_path / "run")
+    assert_same(read(tmp_path / "run"), RunData.join([one, renumbered(other, 1)]))
+
+
+@either_form
+@pytest.mark.parametrize("lost_bytes", [2, 4, 60])
+def test_a_cut_last_line_is_dropped_and_the_next_fit_follows(tmp_path, name, lost_bytes):
+    killed, later, path = piece(make_run(), 0, 6), make_run(started=2e9, seed=1), tmp_path / name
+    open_writer(path).append(killed)
+    os.truncate(steps_file(path), steps_file(path).stat().st_size - lost_bytes)
+    assert_same_rows(read(path).steps, killed.steps.iloc[:5])
+    open_writer(path).append(later)
+    assert_same_rows(read(path).steps, RunData.join([piece(killed, 0, 5), renumbered(later, 1)]).steps)
+
+
+def test_zeros_left_by_a_power_cut_are_dropped(tmp_path):
+    killed = piece(make_run(), 0, 6)
+    open_writer(tmp_path).append(killed)
+    with (tmp_path / "steps.csv").open("ab") as file:
+        file.write(b"0,1,6,tr" + bytes(4096))
+    assert_same(read(tmp_path), killed)
+
+
+def test_rows_that_run_json_lacks_keep_their_number(tmp_path):
+    write_folder(make_run(), tmp_path)
+    (tmp_path / "run.json").write_text('{"format": 1, "fits": []}')
+    later = make_run(started=2e9)
+    open_writer(tmp_path).append(later)
+    assert read(tmp_path).fits == [Fit(), replace(later.fits[0], fit=1)]
+
+
+@either_form
+def test_a_file_saved_again_with_windows_line_ends_is_continued(tmp_path, name):
+    first, later, path = make_run(), make_run(started=2e9, seed=1), tmp_path / name
+    open_writer(path).append(first)
+    steps_file(path).write_bytes(b"\xef\xbb\xbf" + steps_file(path).read_bytes().strip().replace(b"\n", b"\r\n"))
+    open_writer(path).append(later)
+    assert_same_rows(read(path).steps, RunData.join([first, renumbered(later, 1)]).steps)
+
+
+@either_form
+@pytest.mark.parametrize("saved_as", [{"sep": ";", "decimal": ","}, {"decimal": ","}, {"encoding": "utf-16"}])
+def test_a_file_in_a_spreadsheets_dialect_is_left_alone(tmp_path, name, saved_as):
+    run, path = make_run(), tmp_path / name
+    open_writer(path).append(run)
+    run.steps.to_csv(steps_file(path), index=False, **saved_as)
+    before = contents(path)
+    with pytest.raises(InputError, match="spreadsheet"):
+        open_writer(path).append(make_run(started=2e9))
+    assert contents(path) == before
+    assert_same_rows(read(path).steps, run.steps)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("steps.csv", "day,steps\n1,9000\n", "not a run folder"),
+        ("epochs.csv", "epoch,loss\n", "not a run folder"),
+        ("run.json", '{"lr": 0.1}', "no format number"),
+        ("run.json", '{"format": 2, "fits": []}', "newer"),
+    ],
+)
+def test_a_foreign_or_newer_folder_is_left_alone(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    for write in (open_writer(tmp_path).append, lambda run: write_folder(run, tmp_path)):
+        with pytest.raises(InputError, match=cause):
+            write(make_run())
+    assert contents(tmp_path) == {name: text.encode()}
+
+
+def test_a_folder_with_other_files_is_used(tmp_path):
+    (tmp_path / "model.pt").write_text("weights")
+    write_folder(make_run(), tmp_path)
+    assert sorted(os.listdir(tmp_path)) == sorted([*FOUR_FILES, "model.pt"])
+
+
+def test_a_foreign_csv_is_not_appended_to(tmp_path):
+    (tmp_path / "history.csv").write_text("epoch,loss")
+    with pytest.raises(InputError, match="another program"):
+        open_writer(tmp_path / "history.csv").append(make_run())
+    assert (tmp_path / "history.csv").read_text() == "epoch,loss"
+
+
+@either_form
+@pytest.mark.parametrize("cause", ["removed", "replaced"])
+def test_removal_midway_is_noticed(tmp_path, name, cause):
+    run, path = make_run(), tmp_path / "out" / name
+    writer = open_writer(path)
+    writer.append(piece(run, 0, 4))
+    shutil.rmtree(tmp_path / "out")
+    if cause == "replaced":
+        open_writer(path).append(make_run(seed=1))
+    with pytest.raises(InputError, match=cause):
+        writer.append(piece(run, 4))
+    assert path.exists() == (cause == "replaced")
+
+
+def test_a_writer_keeps_its_place_when_the_directory_changes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    writer = open_writer(Path("run"))
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    writer.append(make_run())
+    assert_same(read(tmp_path / "run"), make_run())
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's count of bytes read")
+@either_form
+def test_an_append_does_not_read_the_earlier_rows(tmp_path, name):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    run, writer = make_run(10_000, per_epoch=10_000), open_writer(tmp_path / name)
+    writer.append(piece(run, 0, 9_990))
+    before = bytes_read()
+    writer.append(piece(run, 9_990, 9_995))
+    assert bytes_read() - before < steps_file(tmp_path / name).stat().st_size / 10
+
+
+def test_run_json_is_strict_and_keeps_unknown_keys(tmp_path):
+    path = write_folder(piece(make_run(), 0, 4), tmp_path) / "run.json"
+    document = json.loads(path.read_text())
+    document["later"] = document["fits"][0]["later"] = 1
+    path.write_text(json.dumps(document))
+    run = make_run()
+    run.fits[0].wall_s, run.fits[0].planned_steps = float("nan"), np.int64(5)
+    write_folder(run, tmp_path)
+    document = json.loads(path.read_text(), parse_constant=pytest.fail)
+    assert (document["format"], document["later"], document["fits"][0]["later"]) == (1, 1, 1)
+    assert read(tmp_path).fits == [replace(run.fits[0], wall_s=None)]
+
+
+def test_write_csv_replaces_any_file_but_a_run_folders(tmp_path):
+    run = make_run()
+    write_folder(run, tmp_path)
+    (tmp_path / "flat.csv").write_text("old")
+    assert_same_rows(read(write_csv(run, tmp_path / "flat.csv")).steps, run.steps)
+    before = contents(tmp_path)
+    assert sorted(before) == sorted([*FOUR_FILES, "flat.csv"])
+    with pytest.raises(InputError, match="part of a run folder"):
+        write_csv(make_run(seed=1), tmp_path / "steps.csv")
+    with pytest.raises(InputError, match="part of a run folder"):
+        open_writer(tmp_path / "steps.csv").append(run)
+    assert contents(tmp_path) == before
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(text=st.text(max_size=12), value=st.integers(-(10**14), 10**14))
+@example(text='=HYPERLINK("x","y")', value=1)
+@example(text="a;=1+1\n@b,-c\t+d", value=12340)
+@example(text="'%41 ", value=0)
+@example(text="N/A", value=0)
+def test_any_text_and_rounded_number_round_trips_and_is_no_formula(tmp_path_factory, text, value):
+    run = make_run(2)
+    run = RunData(run.fits, table(STEP_COLUMNS, run.steps.assign(device=text, data_ms=value / 1e4)), run.samples)
+    path = write_csv(run, tmp_path_factory.mktemp("text") / "flat.csv")
+    assert_same_rows(read(path).steps, run.steps)
+    for separator in ",;\t":
+        with path.open(encoding="utf-8", newline="") as file:
+            cells = [cell for row in csv.reader(file, delimiter=separator) for cell in row]
+        assert {cell for cell in cells if cell.strip().startswith(tuple("=+-@"))} <= {repr(value / 1e4)}
