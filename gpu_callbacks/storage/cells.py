@@ -94,6 +94,8 @@ def escaped(text: str) -> str:
 
 def unescaped(cell: str) -> str | float:
     text = cell.strip()
+    if text[:1].isdigit():  # Spares a million timestamps the pattern below.
+        return text
     if not text.startswith("'"):
         return math.nan if _UNKNOWN.fullmatch(text) else text
     try:
