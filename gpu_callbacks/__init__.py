@@ -1,1 +1,58 @@
+"""Is my GPU being used, and why not?"""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gpu_callbacks import history
+from gpu_callbacks.callback import GPUDiag
+from gpu_callbacks.errors import CPUFallbackError, CPUFallbackWarning, InputError
+
+if TYPE_CHECKING:
+    from gpu_callbacks.report import Finding, Report
+    from gpu_callbacks.run import Run
+
 __version__ = "0.1.0"
+__all__ = [
+    "CPUFallbackError",
+    "CPUFallbackWarning",
+    "Finding",
+    "GPUDiag",
+    "InputError",
+    "Report",
+    "Run",
+    "check",
+    "last",
+    "load",
+]
+_IMPORTED_ON_USE = {"Finding": "report", "Report": "report", "Run": "run"}
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """Read a run folder, a flat CSV or an `nvidia-smi` log. Raises `InputError` if it is none of these."""
+    from gpu_callbacks.run import Run
+    from gpu_callbacks.storage.load import read
+
+    return Run(read(path))
+
+
+def last() -> Run | None:
+    """The run of the callback that began a fit most recently in this process, if any has."""
+    return history.latest.run() if history.latest else None
+
+
+def check() -> Report:
+    """Will PyTorch use a GPU in this interpreter, and if not, why?"""
+    from gpu_callbacks.preflight import check_interpreter
+
+    return check_interpreter()
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("fastai", "lightning"):
+        return import_module(f"{__name__}.{name}")
+    if name in _IMPORTED_ON_USE:
+        return getattr(import_module(f"{__name__}.{_IMPORTED_ON_USE[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,11 @@ import pandas as pd
 from gpu_callbacks.errors import InputError
 from gpu_callbacks.facts import Fit
 
-INT, MAYBE_INT, FLOAT, TEXT = "int64", "Int64", "float64", "object"
+NVML_LAG_S = 0.1  # a reading of utilisation describes a period that ended about this long ago
+INT: Final = "int64"
+MAYBE_INT: Final = "Int64"
+FLOAT: Final = "float64"
+TEXT: Final = "object"
 
 STEP_COLUMNS = {
     "fit": INT,

@@ -48,6 +48,7 @@ class Cuda:
     other_gpu: str | None = None  # a working backend that is not NVIDIA's: "mps", "rocm" or "xpu"
     emulated: bool = False  # an Intel Python on an Apple chip
     chose_cpu: bool = False
+    model_seen: bool = True  # False where a plain loop gave no model=
 
 
 @dataclass
@@ -64,7 +65,7 @@ class Loader:
     batch_mib: float | None = None  # of the first batch, while it was in host memory
     batch_dtype: str | None = None
     batch_pinned: bool | None = None
-    worker_fetch_s: float | None = None
+    worker_batch_ms: float | None = None  # what one worker takes to fetch one batch
     shutdown_s: float = 0.0  # waiting to learn that a pass has no more batches
 
 
@@ -102,7 +103,6 @@ class Failure:
     type: str = ""
     message: str = ""
     stage: str | None = None
-    grad_enabled: bool | None = None  # in the latest validation step
     allocated_mib: float | None = None
     reserved_mib: float | None = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
 class Run:
     """One or more fits, live or loaded. Get one from `load()` or `last()`."""
 
-    def __init__(self, data: RunData) -> None:
-        self._data = data
+    def __init__(self, data: RunData, storable: Callable[[], RunData] | None = None) -> None:
+        self._data, self._storable = data, storable or (lambda: data)
 
     def __repr__(self) -> str:
         return f"<Run of {len(self._data.numbers)} fit(s), {len(self.steps)} step rows>"
@@ -60,7 +61,7 @@ class Run:
         """Write the run folder that `out=` writes. One that exists gains the fits that it lacks."""
         from gpu_callbacks.storage.write import write_folder
 
-        return write_folder(self._data, Path(folder))
+        return write_folder(self._storable(), Path(folder))
 
     def plot(self, fit: int | None = None) -> Figure:
         """Utilisation, memory and the split of step time, for one fit or by default for all."""

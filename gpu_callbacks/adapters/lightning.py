@@ -1,0 +1,145 @@
+"""Lightning. No hook marks the edges of the fetch, so a fit listens to its profiler and to `batch_to_device`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from gpu_callbacks.adapters.base import STEPS, Diag, guarded
+from gpu_callbacks.adapters.patch import Patch
+from gpu_callbacks.errors import CPUFallbackError
+
+LOG_AT_MOST_EVERY_S = 1.0
+_ACTIONS = {  # the profiler's names for them
+    "run_training_epoch": "epoch",
+    "[_TrainingEpochLoop].train_dataloader_next": "train",
+    "[_EvaluationLoop].val_next": "valid",
+}
+
+
+def _trainer_frame(function: str) -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not (
+        frame.f_code.co_name == function and frame.f_globals.get("__name__", "").endswith(".trainer.trainer")
+    ):
+        frame = frame.f_back
+    return frame
+
+
+class LightningHooks(Diag):
+    _chose_accelerator = False
+    _logged_s = 0.0
+
+    @property
+    def state_dict(self) -> Any:
+        """The inherited method. A Trainer looks it up in `__init__`, the one place that knows "auto" from "cpu"."""
+        if frame := _trainer_frame("__init__"):
+            self._chose_accelerator = frame.f_locals.get("accelerator", "auto") != "auto"
+        return getattr(super(), "state_dict")  # noqa: B009
+
+    @guarded(STEPS)
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        tuning = any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+        if stage != "fit" or tuning:
+            return
+        monitor = self._begin(
+            "lightning",
+            callbacks=[*trainer.callbacks, *trainer.loggers],
+            top=_trainer_frame("_run"),
+            stage=lambda: "train" if trainer.training else "valid",
+        )
+        monitor.model, self._logged_s = pl_module, 0.0
+        monitor.cleanups.append(Patch(trainer.profiler, "start", self._action_began).undo)
+        monitor.cleanups.append(Patch(trainer.strategy, "batch_to_device", self._batch_arrived).undo)
+        monitor.start(str(trainer.strategy.root_device), self._chose_accelerator, local_ranks=trainer.num_devices)
+
+    def _action_began(self, original: Callable[[str], None], action_name: str) -> None:
+        original(action_name)
+        if action_name in _ACTIONS:
+            self._fetch_began(_ACTIONS[action_name])
+
+    @guarded(STEPS)
+    def _fetch_began(self, stage: str) -> None:
+        if not (monitor := self._monitor):
+            return
+        if stage == "epoch" and self in (trainer := monitor.model.trainer).callbacks:  # a tuner takes us out
+            stage = "train"
+            monitor.begin_pass(stage, trainer.current_epoch, trainer.train_dataloader, monitor.model)
+            planned = [
+                trainer.max_steps * trainer.accumulate_grad_batches,
+                trainer.max_epochs * trainer.num_training_batches,
+            ]
+            monitor.fit.planned_steps = min((int(steps) for steps in planned if 0 < steps < float("inf")), default=None)
+        # A training_step that takes the iterator fetches within its step.
+        if (current := monitor.passes.get(stage)) and not monitor.timer.in_step:
+            monitor.timer.fetch_began(current)
+
+    def _batch_arrived(self, original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+        self._begin_step(batch)
+        return original(batch, *args, **kwargs)
+
+    @guarded(STEPS)
+    def _begin_step(self, batch: Any) -> None:
+        monitor = self._monitor
+        if monitor and not monitor.timer.in_step and (current := monitor.innermost_pass):
+            monitor.timer.step_began(current, batch)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
+        self._begin_step(batch)
+
+    on_validation_batch_start = on_train_batch_start
+
+    @guarded(STEPS)
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if (monitor := self._monitor) and (current := monitor.passes.get("train")):
+            monitor.timer.step_ended(current)
+            if self._settings.log and monitor.recording.now() - self._logged_s > LOG_AT_MOST_EVERY_S:
+                self._log(trainer, trainer.log_every_n_steps)
+
+    @guarded(STEPS)
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        if (monitor := self._monitor) and (current := monitor.passes.get("valid")):
+            monitor.timer.step_ended(current)
+
+    @guarded(STEPS)
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if (monitor := self._monitor) and not trainer.sanity_checking:
+            monitor.begin_pass("valid", trainer.current_epoch, trainer.val_dataloaders, pl_module)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end_pass("valid")
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end_pass("train")
+        if self._settings.log:
+            self._log(trainer, 1)
+
+    @guarded("logging")
+    def _log(self, trainer: Any, every: int) -> None:
+        """Straight to the loggers: `pl_module.log` would copy each figure to the GPU and back."""
+        if (monitor := self._monitor) and every and monitor.timer.counts["train"] % every == 0:
+            since_s, self._logged_s = self._logged_s, monitor.recording.now()
+            for logger in trainer.loggers if trainer.is_global_zero else ():
+                if metrics := {f"gpudiag/{name}": value for name, value in monitor.figures(since_s).items()}:
+                    # The loggers' own step, which is not global_step with several optimisers.
+                    step = getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
+                    logger.log_metrics(metrics, step=step)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._finish()
+
+    @guarded(STEPS)
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        # With a driver that is too old, fit() raises before setup().
+        in_children = type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
+        if (
+            self._monitor is None
+            and trainer.state.fn == "fit"
+            and not in_children
+            and not isinstance(exception, CPUFallbackError)
+        ):
+            self._begin("lightning")
+        self._finish(exception)

@@ -1,0 +1,5 @@
+"""Importing a family registers its rules."""
+
+from gpu_callbacks.analysis.rules import cpu, data, gpu, loop, memory, ranks
+
+__all__ = ["cpu", "data", "gpu", "loop", "memory", "ranks"]

@@ -1,0 +1,220 @@
+"""Why training is not on a GPU."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from gpu_callbacks.analysis.rule import Unknown, need, rule
+from gpu_callbacks.analysis.timeline import Timeline
+from gpu_callbacks.analysis.wheels import LEAST_DRIVER, PICKER, has_kernels, install_command, major
+from gpu_callbacks.facts import Cuda, Fit
+from gpu_callbacks.ids import FINDING_IDS
+from gpu_callbacks.report import Finding
+
+_SWITCHES = {
+    "Colab": "Choose Runtime > Change runtime type > T4 GPU, then run the notebook again",
+    "Kaggle": "Choose Settings > Accelerator > GPU, then run the notebook again",
+    "SageMaker": "Change the instance type to one with a GPU, such as ml.g4dn.xlarge",
+}
+_START_FAILURES = re.compile(
+    r"Error (80[2-4]|999)|unknown error|mismatch|unsupported display driver|re-initialize", re.I
+)
+
+
+@rule(*(name for name in FINDING_IDS if name.startswith("cpu.")))
+def not_on_a_gpu(fit: Timeline) -> Finding | None:
+    if fit.fit.cuda is None and (fit.fit.on_cuda or fit.fit.device == "mps" or fit.fit.source == "nvidia-smi"):
+        return None
+    failure = fit.fit.faults.get("the check for a CPU fallback")
+    cuda = need(fit.fit.cuda, f"the check failed: {failure}" if failure else "the file does not describe the machine")
+    finding = why_no_gpu(fit.fit)
+    if finding is None and fit.fit.device == "cpu" and not cuda.model_seen:
+        raise Unknown("no GPU was seen in use: pass model= to track() to check the model's device")
+    return finding
+
+
+def why_no_gpu(fit: Fit) -> Finding | None:
+    """The first cause that applies, in the order in which they have to be mended."""
+    if (cuda := fit.cuda) is None:
+        return None
+    if cuda.other_gpu or cuda.device_count:
+        return _unsupported(fit, cuda) or _not_selected(fit, cuda)
+    causes: tuple[Callable[[Fit, Cuda], Finding | None], ...] = (_broken, _no_driver, _cpu_build, _old_driver, _hidden)
+    return (
+        next(filter(None, (cause(fit, cuda) for cause in causes)), None) or _no_start(fit, cuda) or _no_gpu(fit, cuda)
+    )
+
+
+def _cards(fit: Fit) -> str:
+    names = [gpu.name or "NVIDIA GPU" for gpu in fit.machine.gpus]
+    return (
+        f"{len(names)} GPUs ({', '.join(sorted(set(names)))})"
+        if len(names) > 1
+        else f"a GPU ({names[0]})"
+        if names
+        else "a GPU"
+    )
+
+
+def _capability(fit: Fit) -> str | None:
+    return next((gpu.capability for gpu in fit.machine.gpus), None)
+
+
+def _reinstall(fit: Fit, capability: str | None) -> str:
+    if command := install_command(fit.machine, capability):
+        return command
+    if command := install_command(fit.machine, capability, any_driver=True):
+        return f"Update the NVIDIA driver, then run\n{command}"
+    return f"No release of PyTorch known here supports this card. See {PICKER}"
+
+
+def _broken(fit: Fit, cuda: Cuda) -> Finding | None:
+    if cuda.nvml_error == "mismatch" or _START_FAILURES.search(cuda.error or ""):
+        return _failed_start(fit, cuda)
+    return None
+
+
+def _no_start(fit: Fit, cuda: Cuda) -> Finding | None:
+    odd_nvml = cuda.nvml_error not in (None, "absent", "no-driver", "timeout")
+    return _failed_start(fit, cuda) if cuda.nvidia_hardware or odd_nvml else None
+
+
+def _failed_start(fit: Fit, cuda: Cuda) -> Finding:
+    error = cuda.error or ""
+    mismatch = cuda.nvml_error == "mismatch" or bool(re.search("Error 80[34]", error))
+    if "re-initialize" in error:
+        fix = 'This process was forked after CUDA had started. Use multiprocessing.set_start_method("spawn")'
+    elif mismatch:
+        fix = "Reboot (sudo reboot), so that the new driver is loaded. If that is not enough, install the driver again"
+    else:
+        fix = "Restart Python. If it fails again: sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm, or reboot"
+    if fit.machine.system == "Windows":
+        fix = "Restart Windows. If that is not enough, install the NVIDIA driver again"
+    cause = "The loaded driver and its libraries differ in version, as they do after an upgrade. " * mismatch
+    code = re.search(r"Error \d+[^.(]*", error)
+    said = f"CUDA says: {code[0] if code else error[:200]}" if error else f"NVML says: {cuda.nvml_error}"
+    evidence = {"cuda_error": cuda.error, "nvml_error": cuda.nvml_error}
+    return Finding("cpu.broken-driver", "The NVIDIA driver fails to start", cause + said, fix, evidence=evidence)
+
+
+def _no_driver(fit: Fit, cuda: Cuda) -> Finding | None:
+    installed = cuda.nvml_error == "no-driver" and not fit.machine.service
+    if not (installed or (cuda.nvidia_hardware and cuda.nvml_error in ("absent", "no-driver"))):
+        return None
+    detail = "There is an NVIDIA card, but no driver answers."
+    if not cuda.nvidia_hardware:
+        detail = (
+            "NVIDIA's libraries are installed, but no driver is loaded. No card was seen either, so there may be none."
+        )
+    if fit.machine.container:
+        fix = "Start the container with the GPU: docker run --gpus all ... (the host needs NVIDIA's container toolkit)"
+    elif fit.machine.system == "Windows" or fit.machine.wsl:
+        fix = "Install the Windows driver from https://www.nvidia.com/drivers, then restart"
+    else:
+        fix = "Load the driver (sudo modprobe nvidia), or install it. On Ubuntu: sudo ubuntu-drivers install && sudo reboot"
+    return Finding("cpu.no-driver", "No NVIDIA driver is loaded", detail, fix, evidence={"nvml_error": cuda.nvml_error})
+
+
+def _cpu_build(fit: Fit, cuda: Cuda) -> Finding | None:
+    versions = fit.machine.versions
+    if "torch" not in versions or "torch_cuda" in versions:
+        return None
+    if cuda.emulated:
+        detail = "This Python is an Intel build under emulation, so PyTorch cannot reach the Apple GPU."
+        fix = "Install an arm64 build of Python, and PyTorch in it"
+    elif cuda.nvidia_hardware:
+        detail = f"The machine has {_cards(fit)}, but torch {versions['torch']} was built without CUDA."
+        fix = _reinstall(fit, _capability(fit))
+    else:
+        return None
+    return Finding(
+        "cpu.cpu-build", "This PyTorch cannot use the GPU", detail, fix, evidence={"torch": versions["torch"]}
+    )
+
+
+def _old_driver(fit: Fit, cuda: Cuda) -> Finding | None:
+    versions = fit.machine.versions
+    needed, offered = major(versions.get("torch_cuda")), major(versions.get("driver_cuda"))
+    too_old = needed > offered if needed and offered else "too old" in (cuda.error or "")
+    if not too_old or (cuda.nvml_error is None and not fit.machine.gpus):
+        return None
+    driver = (
+        f"driver {versions.get('driver')} goes up to CUDA {versions['driver_cuda']}"
+        if offered
+        else "the driver is older"
+    )
+    least = LEAST_DRIVER.get(needed or 0)
+    update = "the NVIDIA driver" + (f" to {least[fit.machine.system == 'Windows']} or newer" if least else "")
+    command = install_command(fit.machine, _capability(fit)) if offered else None
+    return Finding(
+        "cpu.old-driver",
+        "The NVIDIA driver is too old for this PyTorch",
+        f"torch {versions.get('torch')} was built for CUDA {versions.get('torch_cuda')}, and {driver}.",
+        f"Either update {update}, or install a build that suits this driver:\n{command}"
+        if command
+        else f"Update {update}",
+        evidence={name: versions.get(name) for name in ("torch", "torch_cuda", "driver", "driver_cuda")},
+    )
+
+
+def _hidden(fit: Fit, cuda: Cuda) -> Finding | None:
+    if cuda.visible_devices is None or not cuda.nvidia_hardware:
+        return None
+    first = cuda.visible_devices.split(",")[0].strip()
+    if first.isdigit() and int(first) < max(1, len(fit.machine.gpus)):
+        return None
+    unset = "Remove-Item Env:CUDA_VISIBLE_DEVICES" if fit.machine.system == "Windows" else "unset CUDA_VISIBLE_DEVICES"
+    in_notebook = "Restart the kernel, and before importing torch run\n%env CUDA_VISIBLE_DEVICES=0"
+    return Finding(
+        "cpu.hidden",
+        "CUDA_VISIBLE_DEVICES hides every GPU",
+        f'The machine has {_cards(fit)}, numbered from 0, but CUDA_VISIBLE_DEVICES is "{cuda.visible_devices}".',
+        in_notebook
+        if fit.machine.notebook
+        else f"Remove the line that sets it, or before starting Python run\n{unset}",
+        evidence={"visible_devices": cuda.visible_devices},
+    )
+
+
+def _no_gpu(fit: Fit, cuda: Cuda) -> Finding | None:
+    if cuda.chose_cpu:
+        return None
+    fix = _SWITCHES.get(fit.machine.service or "", "Use a machine with a GPU")
+    if fit.machine.container and not fit.machine.service:
+        fix += ", and start the container with docker run --gpus all"
+    if fit.source not in ("check", "watch"):
+        fix += '. To train on the CPU without this warning: GPUDiag(on_cpu="ignore")'
+    return Finding("cpu.no-gpu", "This machine has no GPU", "No GPU was found, so training runs on the CPU.", fix)
+
+
+def _unsupported(fit: Fit, cuda: Cuda) -> Finding | None:
+    if cuda.capability is None or has_kernels(cuda.arch_list, cuda.capability):
+        return None
+    return Finding(
+        "cpu.unsupported-gpu",
+        "This PyTorch has no kernels for the card",
+        f"The card has compute capability {cuda.capability}, and torch {fit.machine.versions.get('torch')} "
+        f"was built for {', '.join(cuda.arch_list)}.",
+        _reinstall(fit, cuda.capability),
+        evidence={"capability": cuda.capability, "arch_list": cuda.arch_list},
+    )
+
+
+def _not_selected(fit: Fit, cuda: Cuda) -> Finding | None:
+    if fit.device != "cpu" or not cuda.model_seen:
+        return None
+    device = cuda.other_gpu if cuda.other_gpu in ("mps", "xpu") else "cuda"
+    fixes = {
+        "fastai": f'learn.dls.to("{device}"), or build the DataLoaders without device="cpu". fastai moves the model to them',
+        "lightning": 'Trainer(accelerator="gpu")',
+        "watch": "Check that the framework is a GPU build and sees the card. For PyTorch: gpudiag check",
+    }
+    where = "the command never used one" if fit.source == "watch" else "the model is on the CPU"
+    return Finding(
+        "cpu.not-selected",
+        "A GPU is there, but it is not being used",
+        f"The machine has {_cards(fit)}, but {where}.",
+        fixes.get(fit.source, f'model.to("{device}"), and in the loop x, y = x.to("{device}"), y.to("{device}")'),
+        evidence={"available": device},
+    )

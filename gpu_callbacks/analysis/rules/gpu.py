@@ -1,0 +1,319 @@
+"""What the GPU is given to do, and what else holds it back."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from gpu_callbacks.analysis.rule import (
+    BUSY_PCT,
+    IDLE_PCT,
+    WORTHWHILE,
+    Unknown,
+    costly,
+    need,
+    need_gpu,
+    need_stacks,
+    need_util,
+    per_step_ms,
+    rule,
+)
+from gpu_callbacks.analysis.rules.data import loader_call
+from gpu_callbacks.analysis.timeline import Timeline, known
+from gpu_callbacks.report import Finding
+from gpu_callbacks.units import count, memory, millis, percent
+
+FROZEN_PCT = 50  # fewer trainable parameters than this is "most layers are frozen"
+BATCH_FACTORS = (2, 4, 8, 16)
+FEWEST_BATCHES = 8  # in an epoch, after the batch has grown
+MEMORY_TO_PLAN_WITH = 0.8  # of the card, leaving room for fragmentation
+NEIGHBOUR_UTIL_PCT = 20  # a desktop stays below this
+NEIGHBOUR_MEMORY_SHARE = 0.25
+UNUSED_PCT = 5
+BRAKES, HEAT = 0x8 | 0x80, 0x20 | 0x40  # 0x4, the power cap, is normal under load
+THROTTLED_SHARE = 0.3  # of the busy samples
+
+
+@rule("gpu.frozen-layers")
+def frozen_layers_leave_little_to_do(fit: Timeline) -> Finding | None:
+    """The GPU is under-used, and the same job unfrozen would keep it busy."""
+    need_util(fit)
+    need(known(fit.train.trainable_pct.max()), "which layers are frozen is unknown: pass model= to track()")
+    frozen = [one for one in fit.stretches if (one.trainable_pct or 0) < FROZEN_PCT and one.gpu_util_pct is not None]
+    stretch = min(frozen, key=lambda one: one.gpu_util_pct or 0, default=None)
+    if stretch is None or (util := stretch.gpu_util_pct or 0) >= BUSY_PCT:
+        return None
+    same_job = [
+        other
+        for other in fit.siblings
+        if other.fit.model.parameters == fit.fit.model.parameters
+        and other.loader().num_workers == fit.loader().num_workers
+        and other.loader().batch_size == fit.loader().batch_size
+    ]
+    unfrozen = [one for other in (fit, *same_job) for one in other.stretches if (one.trainable_pct or 0) >= FROZEN_PCT]
+    measured = max((one.gpu_util_pct for one in unfrozen if one.gpu_util_pct is not None), default=None)
+    trainable = stretch.trainable_pct or 0
+    if (unfrozen_util := _util_unfrozen(fit, trainable) if measured is None else measured) < BUSY_PCT:
+        return None
+    verb = "would be about" if measured is None else "is"
+    return Finding(
+        "gpu.frozen-layers",
+        "Low utilisation is normal here: most layers are frozen",
+        f"With {percent(trainable)} of the parameters trainable the GPU is {util:.0f}% busy. Unfrozen, it {verb} {unfrozen_util:.0f}% busy.",
+        "Nothing is broken",
+        severity="note",
+        evidence={
+            "trainable_pct": trainable,
+            "frozen_util_pct": util,
+            "unfrozen_util_pct": round(unfrozen_util, 1),
+            "unfrozen": "estimated" if measured is None else "measured",
+        },
+        cost_s=float(fit.train.seconds[fit.train.trainable_pct < FROZEN_PCT].sum()) * (1 - util / 100),
+    )
+
+
+def _util_unfrozen(fit: Timeline, trainable_pct: float) -> float:
+    """A step is three equal parts: forward, the gradients of the activations, and those of the weights."""
+    train, budget, busy = fit.train, fit.budget, fit.busy_s or 0
+    backward_pct = fit.fit.model.backward_pct
+    growth = 3 / (1 + (trainable_pct if backward_pct is None else backward_pct) / 100 + trainable_pct / 100)
+    idle = budget.idle_in_step_s or 0
+    launching = min(budget.launch_s, busy + idle)
+    steps = max(busy, launching) * growth + max(0, idle - launching) + min(idle, budget.framework_s)
+    # Workers fetch while the GPU works. Without them, the wait shrinks only if the queue hides some of it already.
+    overlaps = fit.loader().num_workers or (train.data.sum() - fit.wait_s) > busy / 4
+    wait = max(0, fit.wait_s - (steps - busy - idle)) if overlaps else fit.wait_s
+    return float(100 * busy * growth / (steps + wait + train.paused.sum()))
+
+
+@rule("gpu.small-batches")
+def steps_too_small(fit: Timeline) -> Finding | None:
+    """The host takes longer to launch a step than the GPU takes to run it."""
+    util = need_util(fit)
+    need_stacks(fit)
+    budget, train, busy = fit.budget, fit.train, fit.busy_s or 0
+    if (
+        util >= BUSY_PCT
+        or not costly(fit, budget.launches.seconds / 2)
+        or busy > IDLE_PCT / 100 * train.on_gpu.sum() * 1.2
+    ):
+        return None
+    size, factor, saved_s = fit.loader().batch_size or known(fit.steps.batch_size.max()), 1, budget.launches.seconds
+    savings = {factor: _saved_by_batches(fit, factor) for factor in BATCH_FACTORS if size and _room_for(fit, factor)}
+    best = max(map(fit.speedup, savings.values()), default=0)
+    if best >= WORTHWHILE:
+        factor, saved_s = next(item for item in savings.items() if fit.speedup(item[1]) >= 0.9 * best)
+    change = {"batch_size": int(size * factor)} if size and factor > 1 else {}
+    fix = "No larger batch is known to fit and to help. torch.compile(model) launches fewer kernels"
+    if change:
+        fix = f"{loader_call(fit, change)}\nThis changes the optimisation: there are fewer updates, so tune the learning rate again"
+    step_ms, busy_ms = per_step_ms(fit, train.on_gpu.sum()), per_step_ms(fit, busy)
+    return Finding(
+        "gpu.small-batches",
+        "Steps are too small to fill the GPU",
+        f"The host takes {millis(step_ms)} to launch a step, and the GPU {millis(busy_ms)} to run it.",
+        fix,
+        evidence={"step_ms": step_ms, "gpu_ms": busy_ms, "batch_size": size},
+        change=change,
+        speedup=fit.speedup(saved_s) if change else None,
+        cost_s=budget.launches.seconds,
+    )
+
+
+def _room_for(fit: Timeline, factor: int) -> bool:
+    steps = fit.steps[fit.steps.stage == "train"]
+    reserved, resting = known(steps.mem_reserved_mib.max()), known(steps.mem_allocated_mib.min())
+    if not (fit.total_mib and reserved) or steps.groupby("epoch").size().max() < FEWEST_BATCHES * factor:
+        return False
+    per_batch = (fit.fit.peak_allocated_mib or reserved) - (resting or 0) + (fit.loader().batch_mib or 0)
+    return (fit.used_mib or reserved) + per_batch * (factor - 1) <= MEMORY_TO_PLAN_WITH * fit.total_mib
+
+
+def _saved_by_batches(fit: Timeline, factor: int) -> float:
+    """What is paid once a step shrinks. The GPU's work and the loader's are paid once a sample."""
+    train, budget, loader = fit.train, fit.budget, fit.loader()
+    later = train[~train["first"]]
+    on_gpu = (fit.busy_s or 0) + budget.transfer.seconds
+    steps = max(train.on_gpu.sum() / factor, on_gpu + budget.framework_s / factor) + later.paused.sum() / factor
+    if loader.num_workers:
+        steps = max(
+            steps + later.waited.sum() / factor, (loader.worker_batch_ms or 0) / 1000 * len(train) / loader.num_workers
+        )
+    else:
+        steps += later.data.sum()
+    saved = train.on_gpu.sum() + later.paused.sum() + later.waited.sum() - steps
+    return float(
+        saved
+        * (1 + (len(fit.valid) > 0 and fit.fit.source == "fastai") * fit.valid.seconds.sum() / train.seconds.sum())
+    )
+
+
+@rule("gpu.fp32")
+def full_precision_on_tensor_cores(fit: Timeline) -> Finding | None:
+    util, card = need_util(fit), fit.fit.card
+    reduced = need(fit.fit.model.reduced_precision, "the precision is unknown without the model")
+    generation = int(need(card.capability, "the card's generation is unknown").split(".")[0])
+    if reduced or util < BUSY_PCT or fit.has_neighbours or generation < 7 or "GTX" in (card.name or ""):
+        return None
+    bf16 = generation >= 8
+    fixes = {
+        "fastai": "learn.to_bf16()" if bf16 else "learn.to_fp16()",
+        "lightning": f'Trainer(precision="{"bf16" if bf16 else "16"}-mixed")',
+    }
+    plain = (
+        'with torch.autocast("cuda", dtype=torch.bfloat16):'
+        if bf16
+        else 'with torch.autocast("cuda"):, with a GradScaler,'
+    )
+    return Finding(
+        "gpu.fp32",
+        "Mixed precision may be faster",
+        "The GPU is busy and has tensor cores, and no autocast was seen. How much it gains depends on the model.",
+        fixes.get(fit.fit.source, f"{plain} around the forward pass"),
+        severity="note",
+        evidence={"dtype": fit.fit.model.dtype, "capability": card.capability},
+        change={"precision": "bf16-mixed" if bf16 else "16-mixed"},
+    )
+
+
+@rule("gpu.shared")
+def another_process_on_the_card(fit: Timeline) -> Finding | None:
+    need_gpu(fit)
+    others = int(
+        need(
+            known(fit.samples.other_processes.max()), fit.fit.faults.get("NVML", "the card's processes were not listed")
+        )
+    )
+    if not others:
+        return None
+    held, (lost_s, how) = known(fit.samples.other_mem_mib.max()), _time_lost_to_neighbours(fit, others)
+    hogs_memory = held is not None and held >= NEIGHBOUR_MEMORY_SHARE * (fit.total_mib or np.inf)
+    if not (how or hogs_memory):
+        return None
+    holds = f"{count(others, 'other process').replace('processs', 'processes')} on the card" + (
+        f", holding {memory(held)}" if held else ""
+    )
+    return Finding(
+        "gpu.shared",
+        f"Another process takes the GPU's {'time' if how else 'memory'}",
+        f"NVML lists {holds}. {how}".strip(),
+        "Find it with nvidia-smi and stop it if it is yours, or pick a free card with CUDA_VISIBLE_DEVICES",
+        evidence={"other_processes": others, "other_mem_mib": held, "util_before_pct": fit.fit.util_before_pct},
+        speedup=fit.speedup(lost_s) if lost_s else None,
+        cost_s=lost_s,
+    )
+
+
+def _time_lost_to_neighbours(fit: Timeline, others: int) -> tuple[float, str]:
+    before = fit.fit.util_before_pct or 0
+    if fit.from_outside or not fit.has_steps:
+        return 0.0, f"The card was {before:.0f}% busy before this began." if before >= NEIGHBOUR_UTIL_PCT else ""
+    rows, listed = fit.train, fit.samples.dropna(subset="other_processes")
+    at = np.searchsorted(listed.time_s, fit.steps.time_s[rows.index]).clip(0, len(listed) - 1)
+    company = listed.other_processes.to_numpy(int)[at]
+    crowded = company > company.min()
+    if min(crowded.sum(), (~crowded).sum()) >= 5 and len(fit.stretches) == 1:
+        alone, shared = rows.on_gpu[~crowded].median(), rows.on_gpu[crowded].mean()
+        if costly(fit, lost_s := float((shared - alone) * crowded.sum())):
+            return lost_s, f"A step takes {millis(1000 * shared)} beside it, and {millis(1000 * alone)} without."
+    # With nothing of ours queued, whatever NVML counts beyond our steps is theirs.
+    ours_pct = 100 * (fit.rows.on_gpu.sum() + fit.pause_s) / fit.steady_s
+    beyond = (fit.steady_util_pct or 0) - ours_pct
+    if max(before, beyond) < NEIGHBOUR_UTIL_PCT:
+        return 0.0, ""
+    theirs_pct = before if before >= NEIGHBOUR_UTIL_PCT else 100 * beyond / (100 - ours_pct)
+    lost_s = float(rows.on_gpu[company > 0].sum()) * min(
+        theirs_pct / 100, others / (others + 1)
+    )  # the driver shares evenly
+    return lost_s, f"The card was {theirs_pct:.0f}% busy while this fit gave it nothing to do."
+
+
+@rule("gpu.throttled")
+def clock_held_down(fit: Timeline) -> Finding | None:
+    need_gpu(fit)
+    samples = fit.samples.dropna(subset="throttle_bits")
+    if not len(samples):
+        raise Unknown(fit.fit.faults.get("NVML", "the reasons for the GPU's clock were not read"))
+    busy = samples[~(samples.gpu_util_pct < UNUSED_PCT)]
+    bits = busy.throttle_bits.to_numpy(int)
+    held = busy[bits & (BRAKES | HEAT) > 0]
+    clock, highest = known(held.clock_mhz.mean()), fit.fit.card.max_clock_mhz
+    slowdown = 1 - clock / highest if clock and highest else None
+    if len(held) < max(3, THROTTLED_SHARE * len(busy)) or (slowdown is not None and slowdown < 0.1):
+        return None
+    hot, celsius = bool((bits & HEAT).any()), known(held.temperature_c.max())
+    detail = f"NVML reports {'heat' if hot else 'a hardware brake'} in {100 * len(held) / len(busy):.0f}% of the busy samples"
+    detail += (f", with the clock at {clock:.0f} of {highest:.0f} MHz" if slowdown else "") + (
+        f", at {celsius:.0f} C." if celsius else "."
+    )
+    return Finding(
+        "gpu.throttled",
+        "Heat holds the GPU's clock down" if hot else "A hardware brake holds the GPU's clock down",
+        detail,
+        f"Check the {'fans and airflow' if hot else 'power supply, its cables and the cooling'}. If it is rented, take another machine",
+        evidence={
+            "clock_mhz": clock,
+            "max_clock_mhz": highest,
+            "temperature_c": celsius,
+            "reason": "heat" if hot else "brake",
+        },
+        cost_s=(fit.busy_s or 0) * (slowdown or 0) * len(held) / len(busy),
+    )
+
+
+@rule("gpu.unused")
+def other_gpus_sit_idle(fit: Timeline) -> Finding | None:
+    need_gpu(fit)
+    if fit.fit.local_ranks > 1:
+        raise Unknown("each rank reads only its own GPU")
+    cards: pd.Series[float] = fit.all_samples.groupby("gpu").gpu_util_pct.mean().dropna()
+    if not len(cards):
+        raise Unknown(fit.fit.faults.get("NVML", "the other GPUs were not read"))
+    idle = [int(gpu) for gpu in cards[cards < UNUSED_PCT].index if not (fit.samples.gpu == gpu).any()]
+    if not idle:
+        return None
+    notebook = fit.fit.machine.notebook
+    recipes = {
+        "fastai": "from fastai.distributed import *; with learn.distrib_ctx(%s): learn.fit(...), started by %s"
+        % (
+            ("in_notebook=True", f"accelerate's notebook_launcher(train, num_processes={len(idle) + 1})")
+            if notebook
+            else ("", "accelerate launch train.py")
+        ),
+        "lightning": f'Trainer(devices={len(idle) + 1}, strategy="{"ddp_notebook" if notebook else "ddp"}")',
+        "loop": f"Wrap the model in DistributedDataParallel, and start a script with torchrun --nproc-per-node={len(idle) + 1} train.py",
+    }
+    fix = recipes.get(fit.fit.source, "Use the framework's data parallelism, or rent fewer GPUs")
+    if fit.has_steps and costly(fit, fit.wait_s):
+        fix = "More GPUs will not help while this one waits for the loader"
+    elif fit.steady_util_pct is not None and fit.steady_util_pct < IDLE_PCT:
+        fix = "More GPUs will not help until this one is busy"
+    return Finding(
+        "gpu.unused",
+        f"{len(idle)} of {len(cards)} GPUs {'is' if len(idle) == 1 else 'are'} idle",
+        f"Nothing ran on GPU {', '.join(map(str, idle))}."
+        if cards[idle].max() == 0
+        else f"Next to nothing ran on GPU {', '.join(map(str, idle))}.",
+        fix,
+        severity="note",
+        evidence={"idle_gpus": idle, "gpus": len(cards)},
+    )
+
+
+@rule("gpu.underused")
+def idle_without_a_named_cause(fit: Timeline) -> Finding | None:
+    """Dropped from the report when another finding names the cause."""
+    if (util := need_util(fit)) >= IDLE_PCT:
+        return None
+    fix = "torch.profiler shows each operation of a step: https://docs.pytorch.org/docs/stable/profiler.html"
+    detail = f"It is busy {util:.0f}% of the time, and the evidence names no cause."
+    if fit.from_outside or fit.fit.source == "csv":
+        fix = 'Add GPUDiag(out="run") to the PyTorch fit: it sees the steps, and names the cause and the line'
+    return Finding(
+        "gpu.underused",
+        "The GPU is idle much of the time",
+        detail,
+        fix,
+        evidence={"gpu_util_pct": round(util, 1)},
+        cost_s=0.0,
+    )

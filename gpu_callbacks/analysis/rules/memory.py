@@ -1,0 +1,170 @@
+"""GPU memory: running out of it, and misreading it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpu_callbacks.analysis.rule import BUSY_PCT, Unknown, need, need_gpu, need_steps, need_util, rule
+from gpu_callbacks.analysis.timeline import Timeline, known
+from gpu_callbacks.report import Finding
+from gpu_callbacks.units import memory
+
+GROWTH_PARTS = 5  # the floor must rise through each, so a plateau, one jump or a sawtooth is not growth
+GROWTH_MIB = 32  # less could be a list of losses
+GROWTH_HORIZON = 1000  # it must run out within this many times the steps seen
+NEAR_LIMIT_SHARE = 0.9
+LARGE_SHARE = 0.1  # of the card: less cannot be blamed for running out
+CACHE_MIB = 1024
+_UNITS = {"bytes": 2**-20, "KiB": 2**-10, "MiB": 1, "GiB": 2**10}
+_KEEP_NO_GRAPH = "Look for tensors that outlive their step. Keep loss.item() or output.detach().cpu(), not the tensor"
+
+
+@dataclass(frozen=True)
+class Growth:
+    mib_per_step: float
+    grown_mib: float
+    out_at_step: int | None
+
+
+def _growth(fit: Timeline) -> Growth | None:
+    steps = fit.steps[fit.steps.stage == "train"].dropna(subset="mem_allocated_mib").iloc[1:]
+    if len(steps) < GROWTH_PARTS:
+        return None
+    number, allocated = steps.step.to_numpy(float), steps.mem_allocated_mib.to_numpy(float)
+    lowest = [part[np.argmin(allocated[part])] for part in np.array_split(np.arange(len(steps)), GROWTH_PARTS)]
+    rates = np.diff(allocated[lowest]) / np.diff(number[lowest])
+    rate, grown = float(np.median(rates)), float(allocated[-1] - allocated[0])
+    still_rising = allocated[-1] - allocated[lowest[-1]] >= rate * (number[-1] - number[lowest[-1]]) / 3
+    if rate <= 0 or rates.min() < rate / 3 or grown < GROWTH_MIB or not still_rising:
+        return None
+    if not fit.total_mib:
+        return Growth(rate, grown, None)
+    # Outside the allocator lie the context and other processes, and a step needs room above what rests between steps.
+    outside = max(0, known((steps.mem_used_mib - steps.mem_reserved_mib).median()) or 0)
+    in_step = max(0, (fit.fit.peak_allocated_mib or 0) - allocated.max() - rate)
+    left = max(0, fit.total_mib - outside - in_step - allocated[-1]) / rate
+    return Growth(rate, grown, int(number[-1] + left) + 1) if left < GROWTH_HORIZON * len(steps) else None
+
+
+@rule("memory.growth")
+def allocated_memory_keeps_rising(fit: Timeline) -> Finding | None:
+    need_steps(fit)
+    need(
+        known(fit.steps.mem_allocated_mib.max()),
+        "no NVIDIA GPU was in use" if fit.fit.device == "cpu" else "memory was not read",
+    )
+    if not (growth := _growth(fit)):
+        return None
+    out_at, planned = growth.out_at_step, fit.fit.planned_steps
+    detail = f"It grows by {memory(growth.mib_per_step)} a step, {memory(growth.grown_mib)} so far."
+    if out_at:
+        detail += f" At this rate it runs out near step {out_at:,}" + (
+            f"; the fit has {planned:,}." if planned else "."
+        )
+    evidence = {"mib_per_step": round(growth.mib_per_step, 3), "oom_step": out_at, "planned_steps": planned}
+    return Finding("memory.growth", "GPU memory rises step after step", detail, _KEEP_NO_GRAPH, evidence=evidence)
+
+
+def _mib(pattern: str, message: str) -> float | None:
+    found = re.search(pattern.format(r"([\d.]+) (bytes|[KMG]iB)"), message)
+    return float(found[1]) * _UNITS[found[2]] if found else None
+
+
+@rule("memory.oom")
+def why_memory_ran_out(fit: Timeline) -> Finding | None:
+    if fit.fit.source in ("csv", "nvidia-smi"):
+        raise Unknown("the file does not say how the run ended")
+    failure = fit.fit.failure
+    if not failure or not re.search("out of memory|_ALLOC_FAILED", failure.message) or fit.fit.device == "cpu":
+        return None
+    message = failure.message
+    wanted, free = _mib("Tried to allocate {}", message), _mib("of which {} is free", message) or 0
+    total = _mib("total capaci?ty of {}", message) or fit.total_mib or np.inf
+    held = _mib("{} is allocated by PyTorch", message) or failure.allocated_mib or 0
+    scattered = _mib("{} is reserved by PyTorch but unallocated", message) or 0
+    others = known(fit.samples.other_mem_mib.tail(3).max()) or 0
+    growth, short_by = _growth(fit), (wanted or 0) - free
+    if growth and growth.grown_mib >= max(short_by, others, LARGE_SHARE * total):
+        cause, why, fix = "growth", f"memory had grown by {memory(growth.mib_per_step)} a step", _KEEP_NO_GRAPH
+    elif others >= max(short_by, LARGE_SHARE * total):
+        cause, why = "other-process", f"another process holds {memory(others)}"
+        fix = "Find it with nvidia-smi and stop it if it is yours, or pick a free card with CUDA_VISIBLE_DEVICES"
+    elif wanted and scattered >= max(short_by, LARGE_SHARE * total):
+        cause, why = "fragmentation", f"{memory(scattered)} is free in PyTorch's cache, but in pieces too small"
+        fix = "Before starting Python: export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+    elif failure.stage == "valid":
+        cause, why = "validation", "it happened in validation"
+        fix = "Validate under torch.no_grad(), keep no outputs on the GPU, and use smaller validation batches"
+    else:
+        cause, why = "batch", f"the model and one step already hold {memory(held)}"
+        fix = "Use a smaller model, or mixed precision"
+    change = {}
+    if cause == "batch" and (size := fit.loader().batch_size) and size > 1:
+        change = {"batch_size": _smaller_batch(size, wanted, total - held)}
+        accumulate = {"fastai": "cbs=GradientAccumulation({0})", "lightning": "Trainer(accumulate_grad_batches={1})"}
+        keep = accumulate.get(fit.fit.source, "gradients accumulated over {1} steps").format(
+            size, size // change["batch_size"]
+        )
+        fix = f"Try {'bs' if fit.fit.source == 'fastai' else 'batch_size'}={change['batch_size']}, with {keep} to keep the effective batch"
+    asked = f"PyTorch asked for {memory(wanted)} more" if wanted else "An allocation failed"
+    evidence = {
+        "cause": cause,
+        "requested_mib": known(wanted),
+        "allocated_mib": known(held),
+        "other_mem_mib": others or None,
+    }
+    return Finding(
+        "memory.oom", "The GPU ran out of memory", f"{asked}, and {why}.", fix, evidence=evidence, change=change
+    )
+
+
+def _smaller_batch(size: int, wanted_mib: float | None, room_mib: float) -> int:
+    """Half, or less if the allocation that failed would fail again."""
+    factor = 2
+    while wanted_mib and factor < size and wanted_mib / factor > max(room_mib, wanted_mib / 16):
+        factor *= 2
+    return max(1, size // factor)
+
+
+@rule("memory.near-limit")
+def peak_close_to_the_limit(fit: Timeline) -> Finding | None:
+    need_gpu(fit)
+    peak = need(fit.fit.peak_allocated_mib, "the peak of allocated memory was not recorded")
+    total = need(fit.total_mib, "the card's size is unknown")
+    outside = max(0, known((fit.steps.mem_used_mib - fit.steps.mem_reserved_mib).median()) or 0)
+    if peak + outside < NEAR_LIMIT_SHARE * total:
+        return None
+    spills = fit.fit.machine.system == "Windows" or fit.fit.machine.wsl
+    risk = (
+        "Beyond it this driver spills into system memory, and training crawls at 100% instead of failing."
+        if spills
+        else "A slightly larger batch or input will not fit."
+    )
+    return Finding(
+        "memory.near-limit",
+        "GPU memory is nearly full",
+        f"At its peak the card holds {memory(peak + outside)} of {memory(total)}. {risk}",
+        "Leave some room: a smaller batch, or mixed precision",
+        severity="note",
+        evidence={"peak_mib": round(peak + outside, 1), "total_mib": total},
+    )
+
+
+@rule("memory.cached")
+def cache_looks_like_work(fit: Timeline) -> Finding | None:
+    util = need_util(fit)
+    reserved = need(known(fit.steps.mem_reserved_mib.median()), "PyTorch's own count of memory is not in the file")
+    allocated = known(fit.steps.mem_allocated_mib.median()) or 0
+    if util >= BUSY_PCT or reserved - allocated < max(allocated, min(CACHE_MIB, (fit.total_mib or np.inf) / 4)):
+        return None
+    return Finding(
+        "memory.cached",
+        "Memory in use is not work being done",
+        f"nvidia-smi shows {memory(fit.used_mib or reserved)}, but between steps tensors hold {memory(allocated)}. Most of the rest is PyTorch's cache.",
+        "Nothing to do: judge the GPU by its utilisation",
+        severity="note",
+        evidence={"allocated_mib": allocated, "reserved_mib": reserved},
+    )

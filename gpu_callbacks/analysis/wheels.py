@@ -1,0 +1,76 @@
+"""Which build of PyTorch runs on which driver and card, from PyTorch's release matrix and NVIDIA's release notes."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import subprocess
+
+from packaging.version import InvalidVersion, Version
+
+from gpu_callbacks.facts import Machine
+
+LEAST_DRIVER = {11: ("450.80.02", "452.39"), 12: ("525.60.13", "528.33"), 13: ("580.65.06", "580")}  # Linux, Windows
+BUILDS = {
+    (2, 5): (118, 121, 124),
+    (2, 6): (118, 124, 126),
+    (2, 7): (118, 126, 128),
+    (2, 8): (126, 128),
+    (2, 9): (126, 128, 130),
+    (2, 10): (126, 128, 130),
+    (2, 11): (126, 128, 130),
+    (2, 12): (126, 130),
+    (2, 13): (126, 130),
+    (2, 14): (126, 130),
+}
+PICKER = "https://pytorch.org/get-started/locally/"
+
+
+def major(version: str | None) -> int | None:
+    return int(found[0]) if (found := re.match(r"\d+", version or "")) else None
+
+
+def _number(capability: str) -> int:
+    return int(capability.replace(".", ""))
+
+
+def has_kernels(arch_list: list[str], capability: str) -> bool:
+    """Binary code runs on later cards of its own generation, and PTX on any later card."""
+    card = _number(capability)
+    built = [(found[1], int(found[2])) for arch in arch_list if (found := re.match(r"(sm|compute)_(\d+)", arch))]
+    return not built or any(arch <= card and (kind == "compute" or arch // 10 == card // 10) for kind, arch in built)
+
+
+def _suits(build: int, driver_cuda: int | None, capability: str | None) -> bool:
+    oldest, newest = (50, 99) if build <= 126 else (75, 129)
+    return build // 10 <= (driver_cuda or 99) and (capability is None or oldest <= _number(capability) <= newest)
+
+
+def install_command(machine: Machine, capability: str | None, any_driver: bool = False) -> str | None:
+    """For this interpreter, keeping its version of torch if a build of that version suits."""
+    try:
+        installed = Version(machine.versions.get("torch", "0"))
+    except InvalidVersion:
+        installed = Version("0")
+    driver_cuda = None if any_driver else major(machine.versions.get("driver_cuda"))
+    own = installed.release[:2]
+    for release in sorted(BUILDS, key=lambda release: (release != own, -release[1])):
+        if builds := [build for build in BUILDS[release] if _suits(build, driver_cuda, capability)]:
+            kept = release == own and not installed.is_prerelease
+            pin = f"torch=={installed.public}" if kept else '"torch=={}.{}.*"'.format(*release)
+            names = " ".join([pin, *(name for name in ("torchvision", "torchaudio") if name in machine.versions)])
+            # Without --force-reinstall, pip keeps any build of the same version.
+            return _pip(
+                machine,
+                f"install --force-reinstall {names} --index-url https://download.pytorch.org/whl/cu{max(builds)}",
+            )
+    return None
+
+
+def _pip(machine: Machine, arguments: str) -> str:
+    if machine.notebook:
+        return f"%pip {arguments}\nthen restart the kernel"
+    python = [machine.executable or "python"]
+    return (
+        f"{subprocess.list2cmdline(python) if machine.system == 'Windows' else shlex.join(python)} -m pip {arguments}"
+    )

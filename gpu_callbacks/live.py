@@ -1,0 +1,95 @@
+"""What happens in the background while a fit runs: early advice, and writing to `out=`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from time import perf_counter
+
+from gpu_callbacks.analysis.diagnose import diagnose
+from gpu_callbacks.console import say
+from gpu_callbacks.data import RunData
+from gpu_callbacks.facts import Fit
+from gpu_callbacks.record.recorder import Recorder
+from gpu_callbacks.record.recording import Recording
+from gpu_callbacks.render.text import early_text, stuck_text
+from gpu_callbacks.storage.write import open_writer
+
+FIRST_ADVICE_S, FIRST_ADVICE_STEPS = 30.0, 5
+STUCK_S = 60.0
+RECENT_STEPS = 10_000  # advice is about these, so its cost does not grow with the fit
+MEMORY_ALARM_SHARE = 0.05  # of the card: a rise this large is looked at without waiting for the next advice
+WRITE_EVERY_S = 1.5
+
+
+class Adviser:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._due_s, self._memory_seen = FIRST_ADVICE_S, float("nan")
+        self._verdict = "inconclusive"
+        self._told_of_growth = False
+        self._told_of_fetch: float | None = None
+
+    def tick(self) -> float:
+        timer, recording = self._recorder.timer, self._recorder.recording
+        if (since := timer.fetching_since) and since != self._told_of_fetch and perf_counter() - since > STUCK_S:
+            self._told_of_fetch = since
+            say(f"\n{stuck_text(perf_counter() - since, self._recorder.waiting_at())}")
+        if timer.counts["train"] >= FIRST_ADVICE_STEPS:
+            due = recording.now() >= self._due_s
+            rise = timer.memory[0] - self._memory_seen
+            if due or rise != rise or rise > MEMORY_ALARM_SHARE * (recording.fit.card.memory_mib or rise):
+                self._memory_seen = timer.memory[0]
+                if due or (recording.fit.on_cuda and not self._told_of_growth):
+                    self._advise(due)
+        return 0.5
+
+    def _advise(self, due: bool) -> None:
+        report = diagnose(self._recent())
+        growth = next((finding for finding in report.findings if finding.id == "memory.growth"), None)
+        if growth and not self._told_of_growth:
+            self._told_of_growth = True
+            say(f"\n{early_text(report, growth.id)}")
+        if due:
+            now = self._recorder.recording.now()
+            self._due_s = now + max(FIRST_ADVICE_S, min(now / 10, 300))
+            # A cpu.* cause was given before the first batch, and growth just above.
+            if report.verdict not in (self._verdict, "inconclusive") and not report.verdict.startswith(
+                ("cpu.", "memory.growth")
+            ):
+                self._verdict = report.verdict
+                say(f"\n{early_text(report, report.verdict)}")
+
+    def _recent(self) -> RunData:
+        """The latest steps, as if they were a whole fit."""
+        recording, fit = self._recorder.recording, self._recorder.facts()
+        steps = recording.steps(first := max(0, recording.step_count - RECENT_STEPS))
+        began_s = float(steps.time_s.iloc[0]) if first else 0.0
+        samples = recording.samples(recording.sample_at(began_s))
+        steps["time_s"] -= began_s
+        samples["time_s"] -= began_s
+        fit.wall_s = (fit.wall_s or 0) - began_s
+        for loader in fit.loaders.values():
+            loader.shutdown_s *= len(steps) / (first + len(steps))
+        return RunData([fit], steps, samples)
+
+
+class Autosave:
+    def __init__(self, out: str, recorder: Recorder) -> None:
+        self._writer, self._recorder = open_writer(Path(out)), recorder
+        self._steps = self._samples = 0
+
+    def tick(self) -> float:
+        recording = self._recorder.recording
+        self._writer.append(self._new_rows(recording, self._recorder.facts(), recording.settled_steps()))
+        return WRITE_EVERY_S
+
+    def finish(self) -> None:
+        recording = self._recorder.recording
+        ranks = [rank.data() for rank in recording.other_ranks]
+        self._writer.append(RunData.join([self._new_rows(recording, recording.fit, recording.step_count), *ranks]))
+
+    def _new_rows(self, recording: Recording, fit: Fit, steps: int) -> RunData:
+        samples = recording.sample_count
+        part = RunData([fit], recording.steps(self._steps, steps), recording.samples(self._samples, samples))
+        self._steps, self._samples = max(steps, self._steps), samples
+        return part

@@ -1,0 +1,49 @@
+"""The check before the first batch, which is also `check()` and `gpudiag check`."""
+
+from __future__ import annotations
+
+import warnings
+
+from gpu_callbacks.analysis.diagnose import diagnose
+from gpu_callbacks.analysis.rules.cpu import why_no_gpu
+from gpu_callbacks.data import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
+from gpu_callbacks.errors import CPUFallbackWarning, InputError
+from gpu_callbacks.facts import Fit
+from gpu_callbacks.faults import log
+from gpu_callbacks.ids import matches
+from gpu_callbacks.record.machine import describe_machine, probe_cuda
+from gpu_callbacks.report import Report
+
+
+def fallback_message(fit: Fit) -> str | None:
+    finding = why_no_gpu(fit)
+    if finding is None or matches(finding.id, fit.ignore):
+        return None
+    return f"[{finding.id}] {finding.title}. {finding.detail}\nFix: {finding.fix}"
+
+
+def warn(message: str) -> None:
+    try:
+        # With no registry it shows on every fit, where warn() would show it once.
+        warnings.warn_explicit(message, CPUFallbackWarning, "GPUDiag", 0, module="gpu_callbacks")
+    except CPUFallbackWarning:  # warnings are errors here, but only on_cpu="raise" may stop a fit
+        log.warning("GPUDiag: %s", message)
+
+
+def check_interpreter() -> Report:
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        raise InputError(f"PyTorch cannot be imported in this interpreter: {error}") from error
+    fit = Fit(source="check", machine=describe_machine(), finished=True)
+    fit.cuda = cuda = probe_cuda(fit.machine, None)
+    if why_no_gpu(fit):
+        fit.device = "cpu"
+    else:
+        fit.device = cuda.other_gpu if cuda.other_gpu in ("mps", "xpu") else "cuda:0"
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            names = [torch.cuda.get_device_name(0)]
+        else:
+            names = list({gpu.name or "" for gpu in fit.machine.gpus})
+        fit.machine.versions["gpu"] = " or ".join(sorted(names))
+    return diagnose(RunData([fit], table(STEP_COLUMNS), table(SAMPLE_COLUMNS)))

@@ -1,0 +1,59 @@
+"""Daemon threads that nothing waits on for long: a hung driver or disk must not hold up training or exit."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from gpu_callbacks.faults import contained
+
+T = TypeVar("T")
+
+
+class Call(Generic[T]):
+    """Run a function on its own thread."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._value: T | None = None
+        self._error: Exception | None = None
+        self._thread = threading.Thread(target=self._run, args=(function,), name="gpudiag-call", daemon=True)
+        self._thread.start()
+
+    def _run(self, function: Callable[[], T]) -> None:
+        try:
+            self._value = function()
+        except Exception as error:
+            self._error = error
+
+    def done(self, timeout: float = 0) -> bool:
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def result(self, timeout: float = 0) -> T | None:
+        """The value, or None if it is not there in time."""
+        if self.done(timeout) and self._error:
+            raise self._error
+        return self._value
+
+
+class Ticker:
+    """Call `tick` until stopped. Each call returns the seconds to the next."""
+
+    def __init__(self, part: str, faults: dict[str, str], tick: Callable[[], float]) -> None:
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(part, faults, tick), name="gpudiag", daemon=True)
+        self._thread.start()
+
+    def _run(self, part: str, faults: dict[str, str], tick: Callable[[], float]) -> None:
+        with contained(faults, part):
+            while not self._stopped.wait(tick()):
+                pass
+
+    def stop(self, timeout: float) -> bool:
+        """Whether the thread has ended."""
+        self._stopped.set()
+        if self._thread is threading.current_thread():
+            return True
+        self._thread.join(timeout)
+        return not self._thread.is_alive()

@@ -1,0 +1,71 @@
+"""The cores and memory that this process may use, and how busy they are."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _cgroups(root: Path) -> list[Path]:
+    """This process's cgroup and those above it: any of them may set the limit."""
+    own = next((word[4:] for word in _words(Path("/proc/self/cgroup")) if word.startswith("0::/")), "")
+    return [root / folder for folder in (Path(own), *Path(own).parents)]
+
+
+def _cpu_quota(root: Path) -> tuple[float, Path] | None:
+    """The tightest quota in cores, and the file that counts its use."""
+    limits = [(_words(folder / "cpu.max"), folder / "cpu.stat") for folder in _cgroups(root)]
+    version_1 = _words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us")
+    limits.append((version_1, root / "cpuacct/cpuacct.usage"))
+    quotas = [
+        (int(words[0]) / int(words[1]), usage) for words, usage in limits if len(words) == 2 and words[0].isdigit()
+    ]
+    return min(quotas, default=None)
+
+
+def free_ram_mib(root: Path = CGROUP) -> float:
+    free = [psutil.virtual_memory().available]
+    for folder in _cgroups(root):
+        limit, stat = _words(folder / "memory.max"), _words(folder / "memory.stat")
+        if limit and limit[0].isdigit() and "anon" in stat:
+            free.append(int(limit[0]) - int(stat[stat.index("anon") + 1]))
+    return round(float(min(free)) / 2**20)
+
+
+class Cores:
+    def __init__(self, root: Path = CGROUP) -> None:
+        self._allowed = set(range(os.cpu_count() or 1))
+        with suppress(AttributeError, psutil.Error):  # macOS has no affinity
+            self._allowed = set(psutil.Process().cpu_affinity())
+        self.count: float = len(self._allowed)
+        self._usage: Path | None = None
+        if (quota := _cpu_quota(root)) and quota[0] < self.count:
+            self.count, self._usage = quota
+        self._before = self._busy_and_total()
+
+    def busy_pct(self) -> float | None:
+        """Since the call before."""
+        before, self._before = self._before, self._busy_and_total()
+        busy, total = self._before[0] - before[0], self._before[1] - before[1]
+        return min(100.0, max(0.0, 100 * busy / total)) if total > 0 else None
+
+    def _busy_and_total(self) -> tuple[float, float]:
+        if self._usage and (words := _words(self._usage)):
+            seconds = int(words[1]) / 1e6 if words[0] == "usage_usec" else int(words[0]) / 1e9
+            return seconds, time.perf_counter() * self.count
+        cores = [times for index, times in enumerate(psutil.cpu_times(percpu=True)) if index in self._allowed]
+        total = sum(map(sum, cores))
+        return total - sum(times.idle + getattr(times, "iowait", 0) for times in cores), total

@@ -1,0 +1,133 @@
+"""Read the user's model, loader and batches, changing nothing."""
+
+from __future__ import annotations
+
+import inspect
+import multiprocessing
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from gpu_callbacks.facts import Loader, Model
+
+
+def device_of(model: Any) -> str | None:
+    """An accelerator if any parameter is on one: a model may keep some on the CPU by design."""
+    devices = [parameter.device for parameter in _parameters(model) if parameter.device.type != "meta"]
+    return next((str(device) for device in devices if device.type != "cpu"), "cpu" if devices else None)
+
+
+def _parameters(model: Any) -> list[torch.Tensor]:
+    if not isinstance(model, torch.nn.Module):
+        return []
+    return [parameter for parameter in model.parameters() if not isinstance(parameter, torch.nn.UninitializedParameter)]
+
+
+def describe_model(model: Any, facts: Model) -> float | None:
+    """Update the facts, and return the share of parameters that are trainable now."""
+    parameters = _parameters(model)
+    sizes = [parameter.numel() for parameter in parameters]
+    facts.threads = torch.get_num_threads()
+    if not (total := sum(sizes)):
+        return None
+    trainable = [index for index, parameter in enumerate(parameters) if parameter.requires_grad]
+    backward_pct = round(100 * sum(sizes[trainable[0] :]) / total, 2) if trainable else 0.0
+    facts.parameters = total
+    facts.dtype = str(parameters[sizes.index(max(sizes))].dtype).removeprefix("torch.")
+    facts.backward_pct = backward_pct if facts.backward_pct is None else min(facts.backward_pct, backward_pct)
+    facts.reduced_precision = facts.reduced_precision or facts.dtype not in ("float32", "float64") or _uses_tf32()
+    return 100 * sum(sizes[index] for index in trainable) / total
+
+
+def _uses_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    # Once the newer setting is used, reading the older one raises.
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+
+
+def loaders_in(source: Any) -> list[Any]:
+    """The loaders in whatever a framework iterates: one, a wrapper of one, or a collection."""
+    if isinstance(source, Mapping):
+        source = list(source.values())
+    if isinstance(source, list | tuple):
+        return [loader for item in source[:8] for loader in loaders_in(item)]
+    fields = getattr(source, "__dict__", {})
+    for name in ("dl", "iterable", "base_dataloader"):  # fastai's DistributedDL, tqdm, accelerate
+        if name in fields and (inner := loaders_in(fields[name])):
+            return inner
+    return [source] if isinstance(source, DataLoader) or "fake_l" in fields else []
+
+
+def describe_loader(source: Any) -> Loader:
+    """Of several loaders, the one with the fewest workers."""
+    found = [_torch_loader(one) if isinstance(one, DataLoader) else _fastai_loader(one) for one in loaders_in(source)]
+    return min(found, key=lambda loader: loader.num_workers or 0, default=Loader())
+
+
+def _torch_loader(loader: DataLoader[Any]) -> Loader:
+    context = loader.multiprocessing_context
+    return Loader(
+        num_workers=loader.num_workers,
+        batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
+        persistent_workers=loader.persistent_workers,
+        pin_memory=loader.pin_memory,
+        prefetch_factor=loader.prefetch_factor,
+        start_method=context.get_start_method() if context else _start_method(),
+        unsharded=isinstance(loader.dataset, IterableDataset) and not _shards(loader.dataset),
+    )
+
+
+def _fastai_loader(loader: Any) -> Loader:
+    return Loader(
+        num_workers=loader.fake_l.num_workers,
+        batch_size=loader.bs,
+        pin_memory=loader.fake_l.pin_memory,
+        start_method=_start_method(),
+        unsharded=not loader.indexed and not _shards(loader.dataset),
+    )
+
+
+def _start_method() -> str:
+    # Without allow_none, asking would fix the method and a later set_start_method() would raise.
+    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+
+
+def _shards(dataset: Any) -> bool:
+    """Whether the dataset's code asks which worker it is in."""
+    methods = (method for base in type(dataset).__mro__ for method in vars(base).values())
+    return any("get_worker_info" in method.__code__.co_names for method in methods if inspect.isfunction(method))
+
+
+def running_workers(source: Any) -> list[int]:
+    """Process ids of persistent workers that an earlier pass started."""
+    iterators = [vars(loader).get("_iterator") for loader in loaders_in(source)]
+    return [worker.pid for iterator in iterators for worker in getattr(iterator, "_workers", ())]
+
+
+def tensors_in(batch: Any, depth: int = 3) -> Iterator[torch.Tensor]:
+    if isinstance(batch, torch.Tensor):
+        yield batch
+    elif depth and isinstance(batch, list | tuple | Mapping):
+        for item in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from tensors_in(item, depth - 1)
+
+
+def batch_size(batch: Any) -> float:
+    first = batch[0] if type(batch) in (list, tuple) and batch else None
+    tensor = first if isinstance(first, torch.Tensor) else next(tensors_in(batch), None)
+    if tensor is None or (tensor.is_nested if type(tensor) is torch.Tensor else False):
+        return float("nan")
+    with torch._C.DisableTorchFunctionSubclass():  # fastai's tensors would spend tens of microseconds on .shape
+        shape = tensor.shape
+    return shape[0] if shape else float("nan")
+
+
+def describe_batch(batch: Any, loader: Loader) -> None:
+    on_host = [tensor for tensor in tensors_in(batch) if tensor.device.type == "cpu" and tensor.layout == torch.strided]
+    if on_host:
+        largest = max(on_host, key=lambda tensor: tensor.nbytes)
+        loader.batch_mib = round(sum(tensor.nbytes for tensor in on_host) / 2**20, 3)
+        loader.batch_dtype = str(largest.dtype).removeprefix("torch.")
+        loader.batch_pinned = largest.is_pinned() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]

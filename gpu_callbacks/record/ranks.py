@@ -1,0 +1,85 @@
+"""Bring every rank's record to rank 0 through the process group's store: a collective would hang on a dead rank."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import time
+import zlib
+from typing import Any
+
+import torch.distributed as dist
+
+from gpu_callbacks.facts import Fit
+from gpu_callbacks.record.background import Call
+from gpu_callbacks.record.recording import Recording
+
+PATIENCE_S, PATIENCE_AFTER_FAILURE_S = 15.0, 2.0
+STEPS_OF_ALL_RANKS = 1_000_000  # beyond its share of these, a rank sends only its latest steps
+PIECE_BYTES = 2**22  # a store refuses values above 8 MiB
+_fits = itertools.count()
+
+
+class Exchange:
+    def __init__(self, store: Any, fit: Fit, prefix: str) -> None:
+        self._store, self._fit, self._prefix = store, fit, prefix
+
+    @classmethod
+    def join(cls, fit: Fit, local_ranks: int | None) -> Exchange | None:
+        """Fills in the fit's rank. None outside a distributed fit."""
+        if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+            return None
+        fit.rank, fit.world_size = dist.get_rank(), dist.get_world_size()
+        fit.local_ranks = local_ranks or _local_ranks(fit.world_size)
+        exchange = cls(dist.distributed_c10d._get_default_store(), fit, f"gpudiag/{next(_fits)}")
+        Call(exchange.announce).result(PATIENCE_AFTER_FAILURE_S)
+        return exchange
+
+    def announce(self) -> None:
+        self._store.set(f"{self._prefix}/{self._fit.rank}/joined", "")
+
+    def finish(self, recording: Recording, failed: bool) -> None:
+        patience = PATIENCE_AFTER_FAILURE_S if failed else PATIENCE_S
+        call = Call(lambda: self._send(recording) if self._fit.rank else self._gather(recording, patience))
+        call.done(2 * patience)
+        try:
+            call.result()
+        except RuntimeError as error:  # the store's host has gone, which is no fault of ours
+            self._fit.faults["ranks"] = f"the process group's store did not answer: {str(error).splitlines()[0]}"
+
+    def _send(self, recording: Recording) -> None:
+        key = f"{self._prefix}/{self._fit.rank}"
+        payload = zlib.compress(pickle.dumps(recording.latest(STEPS_OF_ALL_RANKS // self._fit.world_size)), 1)
+        starts = range(0, len(payload), PIECE_BYTES)
+        for piece, start in enumerate(starts):
+            self._store.set(f"{key}/{piece}", payload[start : start + PIECE_BYTES])
+        self._store.set(f"{key}/pieces", str(len(starts)))
+        self._store.check([f"{key}/pieces"])  # a round trip, so that exit cannot lose what was sent
+
+    def _gather(self, recording: Recording, patience: float) -> None:
+        keys = [f"{self._prefix}/{rank}" for rank in range(1, self._fit.world_size)]
+        awaited = {key for key in keys if self._store.check([f"{key}/joined"])}  # the others run without us
+        deadline, found = time.monotonic() + patience, []
+        while True:
+            for key in [key for key in awaited if self._store.check([f"{key}/pieces"])]:
+                awaited.remove(key)
+                found.append(self._take(key))
+                recording.other_ranks = sorted(found, key=lambda other: other.fit.rank)
+            if not awaited or time.monotonic() > deadline:
+                return
+            time.sleep(0.02)
+
+    def _take(self, key: str) -> Recording:
+        pieces = [f"{key}/{piece}" for piece in range(int(self._store.get(f"{key}/pieces")))]
+        other: Recording = pickle.loads(zlib.decompress(b"".join(map(self._store.get, pieces))))
+        other.fit.fit, other.fit.callback = self._fit.fit, self._fit.callback
+        for piece in pieces:
+            self._store.delete_key(piece)
+        return other
+
+
+def _local_ranks(world_size: int) -> int:
+    """As torchrun, Slurm and Open MPI tell it. Without a launcher's word, all ranks are taken to be here."""
+    names = ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), world_size)

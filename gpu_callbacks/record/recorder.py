@@ -1,0 +1,156 @@
+"""Run all the instruments of one fit."""
+
+from __future__ import annotations
+
+import copy
+import linecache
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from math import isnan
+from types import FrameType
+from typing import Any
+
+import torch
+
+from gpu_callbacks.facts import Failure, Fit, Gpu, Site
+from gpu_callbacks.faults import contained
+from gpu_callbacks.record.activity import StackReader
+from gpu_callbacks.record.background import Ticker
+from gpu_callbacks.record.gpus import PATIENCE_S, GpuReader
+from gpu_callbacks.record.host import Cores
+from gpu_callbacks.record.objects import describe_loader, describe_model, running_workers
+from gpu_callbacks.record.recording import Recording
+from gpu_callbacks.record.stacks import StackSampler, Tally, make_site, name_callbacks
+from gpu_callbacks.record.steps import Pass, StepTimer
+from gpu_callbacks.record.workers import Workers
+
+SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.1, 0.5
+
+
+class Recorder:
+    def __init__(
+        self,
+        recording: Recording,
+        interval: float | None,
+        callbacks: Iterable[Any] = (),
+        top: FrameType | None = None,
+        user_file: str | None = None,
+        stage: Callable[[], str] | None = None,
+    ) -> None:
+        """`top` is the frame of the framework's fit. `stage` says whose workers are being started."""
+        self.recording, self._fit, self._interval = recording, recording.fit, interval
+        self.timer = timer = StepTimer(recording)
+        self._tally, self._reader = Tally(), StackReader(name_callbacks(callbacks), user_file)
+        self.stacks = StackSampler(timer, self._tally, self._reader, top)
+        self._thread = threading.current_thread()
+        self._cores = Cores()
+        self._gpus: GpuReader | None = None
+        self._workers: Workers | None = None
+        self._tickers: list[Ticker] = []
+        with contained(self._fit.faults, "sampling in loader workers"):
+            self._workers = Workers(self._tally, stage or (lambda: timer.stage), user_file, self.stacks.restore)
+
+    def start(self) -> None:
+        faults = self._fit.faults
+        self._tickers = [Ticker("sampling", faults, self._sample), Ticker("stack sampling", faults, self.stacks.tick)]
+
+    def device_in_use(self) -> str | None:
+        """The device on which this process holds tensors."""
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            held = [torch.cuda.memory_allocated(index) for index in range(torch.cuda.device_count())]
+            return f"cuda:{held.index(max(held))}" if any(held) else None
+        on_apple_gpu = self._fit.cuda and self._fit.cuda.other_gpu == "mps" and torch.mps.current_allocated_memory()
+        return "mps" if on_apple_gpu else None
+
+    def use_device(self, device: str) -> None:
+        fit = self._fit
+        fit.device = device
+        if not fit.on_cuda:
+            self.timer.use_device(device)
+            return
+        index = torch.device(device).index
+        fit.gpu = own = torch.cuda.current_device() if index is None else index
+        fit.device = f"cuda:{own}"
+        self.timer.use_device(fit.device)
+        # A rank of several on this machine leaves the other cards to the other ranks.
+        others = [other for other in range(torch.cuda.device_count()) if other != own and fit.local_ranks == 1]
+        cards = [torch.cuda.get_device_properties(one) for one in (own, *others)]
+        fit.machine.gpus = [
+            Gpu(own, cards[0].name, cards[0].total_memory / 2**20, f"{cards[0].major}.{cards[0].minor}")
+        ]
+        gpus = GpuReader(fit, [str(card.uuid) for card in cards], lambda: self.timer.memory[1])
+        if not self.recording.step_count:
+            gpus.measure_neighbours(torch.cuda.current_stream(own).query)
+        self._gpus = gpus
+
+    def begin_pass(self, stage: str, epoch: int, source: Any, model: Any) -> Pass:
+        self.timer.pass_began(stage)
+        loader, known = describe_loader(source), self._fit.loaders.get(stage)
+        if known:
+            kept = ("batch_mib", "batch_dtype", "batch_pinned", "shutdown_s")
+            loader = replace(loader, **{name: getattr(known, name) for name in kept})
+        elif self._workers and stage == "train":
+            self._workers.adopt(running_workers(source))
+        self._fit.loaders = {**self._fit.loaders, stage: loader}
+        trainable_pct = describe_model(model, self._fit.model)
+        return Pass(stage, epoch, loader) if trainable_pct is None else Pass(stage, epoch, loader, trainable_pct)
+
+    def _sample(self, fresh_processes: bool = False) -> float:
+        began = self.recording.now()
+        readings = []
+        if self._gpus and "reading the GPU" not in self._fit.faults:
+            with contained(self._fit.faults, "reading the GPU"):
+                readings = [vars(reading) for reading in self._gpus.read(fresh_processes)]
+        host = {"cpu_pct": self._cores.busy_pct()}
+        if self._workers and "sampling in loader workers" not in self._fit.faults:
+            with contained(self._fit.faults, "sampling in loader workers"):
+                host["loader_cpu_pct"], host["loader_runqueue_pct"] = self._workers.collect()
+        now = self.recording.now()
+        for reading in readings or [{}]:
+            self.recording.add_sample({"time_s": now, **host, **reading})
+        interval = self._interval or min(LONGEST_INTERVAL_S, max(SHORTEST_INTERVAL_S, now / 100))
+        return max(interval - (now - began), interval / 2)
+
+    def waiting_at(self) -> Site:
+        """Where the batch that the training thread waits for is held up."""
+        loader = self._fit.loaders.get(self.timer.stage)
+        in_worker = self._workers.latest if self._workers and loader and loader.num_workers else None
+        return make_site(self.timer.stage, "fetch", in_worker or self.stacks.place())
+
+    def facts(self) -> Fit:
+        """A copy of what is known now."""
+        fit = copy.deepcopy(replace(self._fit, faults=self._fit.faults.copy()))
+        fit.wall_s, fit.sites = round(self.recording.now(), 4), self._tally.sites()
+        fit.model.anomaly_mode = self.stacks.saw_anomaly_mode
+        # Autocast is thread-local and over before our hooks run, so any mention of it counts.
+        mentions = ("autocast" in "".join(linecache.getlines(file)) for file in self._reader.user_files.copy())
+        if self._reader.saw_autocast or any(mentions):
+            fit.model.reduced_precision = True
+        for stage, loader in fit.loaders.items():
+            loader.shutdown_s = round(loader.shutdown_s, 4)
+            if self._workers and self._workers.fetch_s[stage] and self.timer.counts[stage]:
+                loader.worker_batch_ms = round(1000 * self._workers.fetch_s[stage] / self.timer.counts[stage], 3)
+        return fit
+
+    def finish(self, error: BaseException | None) -> Fit:
+        wall_s = round(self.recording.now(), 4)
+        try:
+            if threading.current_thread() is self._thread and "CUDA error" not in str(error):
+                self.timer.read_gpu()
+            if error is not None:
+                allocated, reserved = (None if isnan(mib) else round(mib, 1) for mib in self.timer.memory[:2])
+                message = " ".join(str(error).split())[:1000]
+                self._fit.failure = Failure(type(error).__name__, message, self.timer.stage, allocated, reserved)
+            if self._tickers and all([ticker.stop(2 * PATIENCE_S) for ticker in self._tickers]):  # noqa: C419
+                self._sample(fresh_processes=True)
+            return replace(self.facts(), wall_s=wall_s, finished=True)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        for ticker in self._tickers:
+            ticker.stop(0)
+        for instrument in (self.stacks, self.timer, self._workers, self._gpus):
+            if instrument:
+                instrument.close()

@@ -1,0 +1,31 @@
+"""Figures as people read them."""
+
+
+def duration(seconds: float) -> str:
+    if seconds < 9.95:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+
+
+def millis(ms: float) -> str:
+    return f"{ms / 1000:.1f} s" if ms >= 1000 else f"{ms:.0f} ms" if ms >= 10 else f"{ms:.2g} ms"
+
+
+def memory(mib: float) -> str:
+    return f"{mib / 1024:.1f} GiB" if mib >= 1024 else f"{mib:.0f} MiB" if mib >= 10 else f"{mib:.2g} MiB"
+
+
+def percent(value: float) -> str:
+    """A share that is small but not nothing never reads as 0%."""
+    return f"{value:.1g}%" if 0.001 < value < 0.95 else f"{value:.0f}%"
+
+
+def count(number: float, noun: str) -> str:
+    return (
+        f"{number:,g} {noun}{'' if number == 1 else 's'}"
+        if number % 1
+        else f"{number:,.0f} {noun}{'s' * (number != 1)}"
+    )
