@@ -276,7 +276,7 @@ def make_learner(job, net, folder, **settings):
     settings_of_loaders = {"bs": job.batch_size, "num_workers": job.num_workers, "pin_memory": job.pin_memory}
     if job.worker_start_ms:
         settings_of_loaders["wif"] = partial(open_archive, job.worker_start_ms)
-    loaders = [DataLoader(Samples(job, size), **settings_of_loaders) for size in (job.samples, job.valid_samples)]
+    loaders = [DataLoader(Samples(job, size), **settings_of_loaders if size else {"bs": 1}) for size in (job.samples, job.valid_samples)]
     dls = DataLoaders(*loaders, device=torch.device(job.device))
     return Learner(dls, net, nn.CrossEntropyLoss(), opt_func=SGD, path=folder, **settings)
 

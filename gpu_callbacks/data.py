@@ -9,9 +9,12 @@ from typing import Any, Final
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from gpu_callbacks.errors import InputError
 from gpu_callbacks.facts import Fit
+
+Floats = NDArray[np.float64]
 
 NVML_LAG_S = 0.1  # a reading of utilisation describes a period that ended about this long ago
 INT: Final = "int64"
@@ -85,6 +88,24 @@ def stack(columns: Mapping[str, str], frames: Iterable[pd.DataFrame]) -> pd.Data
 def durations(steps: pd.DataFrame) -> pd.Series[float]:
     """Seconds from the end of the step before to the end of each step."""
     return (steps.data_ms + steps.host_ms.fillna(steps.compute_ms) + steps.other_ms.fillna(0)) / 1000
+
+
+def mean_over(begins: Floats, ends: Floats, times: Floats, values: Floats, reach_s: float) -> Floats:
+    """The mean over each span, where a sample stands for the time since the one before.
+
+    A span with no sample within `reach_s` after it takes the latest earlier one, if that is recent.
+    """
+    if not len(times):
+        return np.full(len(ends), np.nan)
+    edges = np.append(min(begins[0], times[0]) - 1, times)
+    area = np.append(0, np.cumsum(values * np.diff(edges)))
+    after = np.searchsorted(times, ends)
+    covered = (after < len(times)) & (times[np.minimum(after, len(times) - 1)] - ends <= reach_s)
+    means = (np.interp(ends, edges, area) - np.interp(begins, edges, area)) / np.maximum(ends - begins, 1e-9)
+    latest = np.maximum(after - 1, 0)
+    spacing = times[latest] - times[np.maximum(latest - 1, 0)]
+    recent = (after > 0) & (ends - times[latest] <= np.maximum(reach_s, 2 * spacing))
+    return np.where(covered, means + 1e-4, np.where(recent, values[latest], np.nan))
 
 
 def epoch_table(steps: pd.DataFrame) -> pd.DataFrame:

@@ -108,6 +108,16 @@ class Failure:
 
 
 @dataclass
+class Command:
+    """A watched program, with its whole process tree."""
+
+    name: str = ""
+    gpus: list[int] = field(default_factory=list)  # those it was seen on
+    busy_cores: float | None = None  # the mean
+    peak_ram_mib: float | None = None
+
+
+@dataclass
 class Fit:
     """One fit on one rank, or one log or watched command."""
 
@@ -132,6 +142,7 @@ class Fit:
     loaders: dict[str, Loader] = field(default_factory=dict)  # by stage
     sites: list[Site] = field(default_factory=list)
     failure: Failure | None = None
+    command: Command | None = None
     faults: dict[str, str] = field(default_factory=dict)  # what could not be measured, and why
 
     @property

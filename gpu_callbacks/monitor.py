@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 
 from gpu_callbacks import console, preflight
+from gpu_callbacks.advice import Adviser
 from gpu_callbacks.analysis.diagnose import diagnose
+from gpu_callbacks.autosave import Autosave
 from gpu_callbacks.data import NVML_LAG_S
 from gpu_callbacks.errors import CPUFallbackError
 from gpu_callbacks.facts import Fit
-from gpu_callbacks.faults import contained, tell
+from gpu_callbacks.faults import contained
 from gpu_callbacks.history import History
-from gpu_callbacks.live import Adviser, Autosave
-from gpu_callbacks.record.background import Call, Ticker
+from gpu_callbacks.record.background import Ticker
 from gpu_callbacks.record.machine import describe_machine, probe_cuda
 from gpu_callbacks.record.ranks import Exchange
 from gpu_callbacks.record.recorder import Recorder
@@ -29,7 +30,6 @@ from gpu_callbacks.record.steps import Pass
 from gpu_callbacks.render.text import opening_text
 from gpu_callbacks.settings import Settings
 
-DISK_PATIENCE_S = 20.0
 EXPORT_HINT = 'To keep this run: import gpu_callbacks; gpu_callbacks.last().to_csv("run.csv"), or .to_html("run.html")'
 
 
@@ -57,7 +57,7 @@ class Monitor:
         self._finishing = threading.Lock()
         self._exchange: Exchange | None = None
         self._autosave: Autosave | None = None
-        self._tickers: dict[str, Ticker] = {}
+        self._tickers: list[Ticker] = []
         self.model: Any = None  # these two are the adapter's to keep, and go with the fit
         self.epoch = -1
         self.passes: dict[str, Pass] = {}
@@ -90,9 +90,8 @@ class Monitor:
         if self.fit.rank == 0 and self._settings.verbose:
             ticks["early diagnosis"] = Adviser(self._recorder).tick
         if self.fit.rank == 0 and self._settings.out:
-            self._autosave = Autosave(self._settings.out, self._recorder)
-            ticks["writing the run"] = self._autosave.tick
-        self._tickers = {part: Ticker(part, faults, tick) for part, tick in ticks.items()}
+            self._autosave = Autosave(self._settings.out, self.recording, self._recorder.facts)
+        self._tickers = [Ticker(part, faults, tick) for part, tick in ticks.items()]
 
     def _check(self, device: str | None, chose_cpu: bool = False, asked_before: bool = False) -> str | None:
         with contained(self.fit.faults, "the check for a CPU fallback"):
@@ -156,25 +155,19 @@ class Monitor:
             preflight.warn(message)
         try:
             with contained(faults, "finishing the record"):
-                for ticker in self._tickers.values():
-                    ticker.stop(0)
                 fit = self.recording.fit = self._recorder.finish(error)
                 fit.faults = faults
-                ended = {part: ticker.stop(DISK_PATIENCE_S) for part, ticker in self._tickers.items()}
-                if not ended.get("writing the run", True):
-                    tell(faults, "writing the run", TimeoutError("the disk does not answer"))
         finally:
             self._history.running = None
+            for ticker in self._tickers:
+                ticker.stop(1)
         if self._exchange:
             with contained(faults, "gathering the other ranks"):
                 self._exchange.finish(self.recording, failed=error is not None)
-        if self._autosave and "writing the run" not in faults:
-            with contained(faults, "writing the run"):
-                if not (writing := Call(self._autosave.finish)).done(DISK_PATIENCE_S):
-                    raise TimeoutError("the disk does not answer")
-                writing.result()
+        if self._autosave:
+            self._autosave.finish()
         if self._settings.verbose and fit.rank == 0 and not isinstance(error, CPUFallbackError):
             with contained(faults, "the report"):
                 console.show(diagnose(self._history.data()))
-                if self.recording.step_count and (not self._autosave or "writing the run" in faults):
+                if self.recording.step_count and (not self._autosave or self._autosave.failed):
                     console.say(EXPORT_HINT)

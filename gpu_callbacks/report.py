@@ -76,7 +76,9 @@ class Report:
     gpu_util_pct: float | None = None
     mem_used_mib: float | None = None
     mem_total_mib: float | None = None
-    ended_by: str | None = None  # the exception's type
+    busy_cores: float | None = None  # of a watched command, like the next
+    peak_ram_mib: float | None = None
+    ended_by: str | None = None  # the exception's type, or the exit status
     time: dict[str, float | None] = field(default_factory=lambda: dict.fromkeys(TIME_PARTS))
     findings: list[Finding] = field(default_factory=list)
     not_checked: list[NotChecked] = field(default_factory=list)

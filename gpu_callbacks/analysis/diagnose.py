@@ -51,6 +51,8 @@ def diagnose(run: RunData, number: int | None = None) -> Report:
         gpu_util_pct=fit.util_pct,
         mem_used_mib=fit.used_mib,
         mem_total_mib=fit.total_mib,
+        busy_cores=facts.command.busy_cores if facts.command else None,
+        peak_ram_mib=facts.command.peak_ram_mib if facts.command else None,
         ended_by=facts.failure.type if facts.failure else None,
         time=fit.budget.time,
         findings=findings,
@@ -105,6 +107,8 @@ def _reconcile(fit: Timeline, findings: list[Finding]) -> list[Finding]:
             found[frozen.id] = replace(
                 frozen, fix=fix, change=gain.change, speedup=gain.speedup, location=gain.location
             )
+    if "data.no-cores" in found:  # launching is slow because the cores are full
+        found.pop("gpu.small-batches", None)
     if "memory.oom" in found:
         found.pop("memory.near-limit", None)
     if any(one.cost_s or one.id.startswith("cpu.") for one in found.values()):
@@ -135,6 +139,8 @@ def _without_findings(fit: Timeline, ignored: list[str]) -> tuple[str, str]:
     facts, util = fit.fit, fit.steady_util_pct
     if facts.source == "check":
         return "healthy", f"PyTorch will use {facts.device}"
+    if facts.command and not facts.command.gpus:
+        return "inconclusive", "The command was not seen on a GPU, but NVML cannot show that it never used one"
     if not fit.from_outside and (not fit.has_steps or fit.steady_s < ENOUGH_S):
         return "inconclusive", f"Too little to judge: {count(int((fit.steps.stage == 'train').sum()), 'step')} ran"
     if ignored:

@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpu_callbacks.analysis.budget import WAITS
 from gpu_callbacks.analysis.timeline import Timeline, weighted_mean
+from gpu_callbacks.data import Floats
 
-Floats = NDArray[np.float64]
-
-FORK_S = 0.02  # to start and to stop one worker
+FORK_S = 0.035  # to start and to stop one worker
 SPAWN_S = 3.0  # a spawned worker imports torch and the user's script again
-HANDOVER_S, HANDOVER_S_PER_MIB = 0.0005, 0.0007  # a batch travels through shared memory
+HANDOVER_S, HANDOVER_S_PER_MIB = 0.001, 0.0007  # a worker puts a batch into shared memory
+RECEIVE_S = 0.0015  # and the training thread maps it
 WORKER_MIB = {"fork": 150, "spawn": 700}
 MOST_WORKERS, MOST_WORKERS_PER_CORE = 32, 8
 NEARLY_ALL = 0.95  # of the best speed
@@ -59,7 +58,7 @@ class Pipeline:
             return None
         return cpu / 100, (weighted_mean(steps.loader_runqueue_pct, weights) or 0) / 100
 
-    def _later_wait(self, batch_s: Floats, workers: int, core_bound_s: Floats | float = 0.0) -> Floats:
+    def _later_wait(self, batch_s: Floats, workers: int, core_bound_s: Floats) -> Floats:
         """Batches come in rounds, one from each worker, and the last round still has to be trained on."""
         rounds = np.ceil(self._batches / workers)
         supply = np.maximum((rounds - 1) * batch_s, (self._batches - workers) * core_bound_s)
@@ -107,12 +106,13 @@ class Pipeline:
         handover = 0 if self.workers else HANDOVER_S + HANDOVER_S_PER_MIB * (self.loader.batch_mib or 0)
         cpu, alone = self.batch_s * cpu_share + handover, self.batch_s * (1 - queued_share) + handover
         first = alone + cpu * max(0, workers / cores - 1)
-        later = self._later_wait(alone, workers, (cpu + self._host_cpu_s + handover) / cores)
+        # Receiving a batch is hidden only by work that is still queued.
+        receiving = self._timed * max(0, RECEIVE_S - self._rows.lag_after.median())
+        later = np.maximum(receiving, self._later_wait(alone, workers, (cpu + self._host_cpu_s + RECEIVE_S) / cores))
         start = self._start_s(workers, cores)
         at_startup = start - (self._start_s(self.workers, cores) if self.workers else 0) + (first - self.batch_s)[0]
         restarts = 0 if persistent else start * self._starts[1:].sum()
-        receiving = HANDOVER_S * self._timed.sum() * (not self.workers) / 2
-        return float((first * self._starts + later).sum() + restarts + max(0, at_startup) + receiving)
+        return float((first * self._starts + later).sum() + restarts + max(0, at_startup))
 
     @property
     def wait_s(self) -> float:

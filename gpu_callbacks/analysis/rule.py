@@ -58,7 +58,7 @@ def need_stacks(fit: Timeline) -> None:
 
 
 def need_gpu(fit: Timeline) -> None:
-    if not (fit.fit.on_cuda or (fit.from_outside and len(fit.all_samples.gpu.dropna()))):
+    if not (fit.fit.on_cuda or (fit.from_outside and fit.fit.device != "cpu" and len(fit.all_samples.gpu.dropna()))):
         raise Unknown("no NVIDIA GPU was in use")
 
 

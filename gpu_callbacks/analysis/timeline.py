@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from gpu_callbacks.analysis.budget import Budget
-from gpu_callbacks.data import NVML_LAG_S, RunData, durations
+from gpu_callbacks.data import NVML_LAG_S, RunData, durations, mean_over
 from gpu_callbacks.facts import Fit, Loader
 from gpu_callbacks.report import Stretch
 
@@ -39,6 +39,10 @@ class Timeline:
         samples = self.all_samples
         if self.fit.gpu is not None:
             return samples[samples.gpu.fillna(self.fit.gpu) == self.fit.gpu]
+        if self.fit.command and self.fit.command.gpus:
+            samples = samples[samples.gpu.isin(self.fit.command.gpus)]
+        elif self.fit.command:
+            return samples
         means = samples.groupby("gpu").gpu_util_pct.mean()
         working = means[(means >= 5) | (means == means.max())].index if means.max() > 0 else means.index
         return samples[samples.gpu.isin(working)] if len(working) else samples
@@ -90,11 +94,19 @@ class Timeline:
                 "seconds": gap + on_gpu,
                 "lag_before": ahead - (on_gpu - host) - floor,
                 "lag_after": ahead - floor,
-                "util": steps.gpu_util_pct,
+                "util": self._util_on_gpu_clock(steps.time_s + ahead - floor, gap + on_gpu),
                 "trainable_pct": steps.trainable_pct,
             }
         )
         return rows.iloc[1:]
+
+    def _util_on_gpu_clock(self, ends: pd.Series[float], seconds: pd.Series[float]) -> Any:
+        """The table's column follows the host, which may be many steps ahead."""
+        samples = self.samples.dropna(subset=["time_s", "gpu_util_pct"])
+        if not (len(samples) and len(ends)):
+            return self.steps.gpu_util_pct
+        times, util = samples.time_s.to_numpy(float) - NVML_LAG_S, samples.gpu_util_pct.to_numpy(float)
+        return mean_over((ends - seconds).to_numpy(float), ends.to_numpy(float), times, util, 2 * ENOUGH_S)
 
     @cached_property
     def train(self) -> pd.DataFrame:
@@ -122,14 +134,23 @@ class Timeline:
     @cached_property
     def util_pct(self) -> float | None:
         if self.from_outside:
-            return known(self.samples.gpu_util_pct.mean(), 2)
+            return None if self.fit.device == "cpu" else known(self.samples.gpu_util_pct.mean(), 2)
         return known(self.util_between(0, self.wall_s or 0))
+
+    @cached_property
+    def active_samples(self) -> pd.DataFrame:
+        """A watched command's first and last seconds are imports and clean-up, if its work is seen between them."""
+        if self.fit.command and not self.fit.command.gpus:
+            return self.samples.iloc[:0]
+        working = self.samples.index[self.samples.gpu_util_pct > 0]
+        return self.samples.loc[working[0] : working[-1]] if self.fit.command and len(working) else self.samples
 
     @cached_property
     def steady_util_pct(self) -> float | None:
         """After start-up, and None unless there is enough of it to judge by."""
         if self.from_outside:
-            return self.util_pct if self.samples.gpu_util_pct.count() >= ENOUGH_STEPS else None
+            util = self.active_samples.gpu_util_pct
+            return float(util.mean()) if util.count() >= ENOUGH_STEPS else None
         measured_s = self.rows.seconds[self.rows.util.notna()].sum()
         if not self.has_steps or self.steady_s < ENOUGH_S or measured_s < self.rows.seconds.sum() / 2:
             return None

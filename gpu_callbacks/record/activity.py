@@ -3,21 +3,20 @@
 Activities: `python` (the user's Python, or a library other than torch), `torch` (launching work), `backward`,
 `op` (a call on a line of the user's that could be either), `sync`, `copy`, `cache`, `checkpoint`, `anomaly`,
 `collective`, `compile`, `loader` (inside a DataLoader) and `framework`.
-
-Locals are never read: that would keep the user's tensors alive.
 """
 
 from __future__ import annotations
 
 import dis
 import gc
-import operator
 import os
 import sys
 import sysconfig
 from collections.abc import Mapping
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple
+
+from gpu_callbacks.record.snapshot import Frame
 
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _FRAMEWORKS = {
@@ -44,6 +43,7 @@ _MARKS = {  # module or function -> activity of everything below it
     ("fastai.torch_core", "to_device"): "copy",
     "move_data_to_device": "copy",
 }
+_COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 _SYNCS = {"item", "cpu", "tolist", "numpy", "synchronize", "nonzero"}
 _TENSOR_TESTS = ("POP_JUMP_FORWARD_IF", "TO_BOOL", *(("POP_JUMP_IF",) if sys.version_info >= (3, 12) else ()))
 _LOOPING = ("JUMP_BACKWARD", "POP_JUMP_BACKWARD", "JUMP_ABSOLUTE", "FOR_ITER", "RESUME", "YIELD_VALUE")
@@ -66,66 +66,62 @@ class _Code(NamedTuple):
     callback: str | None
 
 
-def frame_of(thread: int) -> FrameType | None:
-    if sys.version_info[:2] == (3, 11) and gc.isenabled():
-        # A collection inside _current_frames() can deadlock 3.11. map() runs all three without giving up the GIL.
-        steps = (gc.disable, sys._current_frames, gc.enable)
-        frames: dict[int, FrameType] = list(map(operator.call, steps))[1]  # type: ignore[attr-defined,unused-ignore]
-        return frames.get(thread)
-    return sys._current_frames().get(thread)
-
-
 class StackReader:
     def __init__(self, callbacks: Mapping[int, str] | None = None, user_file: str | None = None) -> None:
         """`callbacks` names code objects by id. `user_file` is the user's even if it is installed."""
         self._callbacks, self._user_file = callbacks or {}, user_file
         self._codes: dict[int, _Code] = {}
-        self._lines: dict[tuple[int, int], str | None] = {}
+        self._lines: dict[tuple[int, int], tuple[int, str | None]] = {}
         self.user_files: set[str] = set()
         self.saw_autocast = False
 
-    def read(self, frame: FrameType | None, top: FrameType | None = None) -> Place:
-        """From `frame` up to `top`, or to a worker's loop."""
-        leaf = user = called = mark = callback = leaf_code = None
+    def read(self, stack: list[Frame]) -> Place:
+        """Innermost frame first. A worker's stack counts up to its loop."""
+        leaf = user = called = mark = callback = None
         torch_below = False
-        while frame is not None and frame is not top:
-            code = self._codes.get(id(frame.f_code)) or self._learn(frame)
+        for frame in stack:
+            code = self._codes.get(id(frame[0])) or self._learn(frame[0], frame[2])
             if code.mark == "top":
                 break
-            if code.mark != "skip":
-                mark, callback = (mark if mark == "checkpoint" else code.mark or mark), code.callback or callback
-                if leaf is None:
-                    leaf, leaf_code = frame, code
-                if user is None and code.owner == "user":
-                    user = (
-                        frame if code.code.co_name[0] != "<" or code.code.co_name in ("<module>", "<lambda>") else None
-                    )
-                elif user is None:
-                    called, torch_below = code, torch_below or code.owner == "torch"
-            frame = frame.f_back
-        if leaf is None or leaf_code is None:
+            if code.mark == "skip":
+                continue
+            mark, callback = (mark if mark == "checkpoint" else code.mark or mark), code.callback or callback
+            leaf = leaf or frame
+            if user is None and code.owner == "user":
+                user = None if frame[0].co_name in _COMPREHENSIONS else frame
+            elif user is None:
+                called, torch_below = code, torch_below or code.owner == "torch"
+        if leaf is None:
             return Place("framework", None, None, None, None, None)
-        activity = mark or self._activity(leaf, leaf_code, called if user else None, torch_below)
-        below = called if user and called and called.owner == "library" else leaf_code
+        innermost, called = self._codes[id(leaf[0])], called if user and called and called.owner == "library" else None
+        if mark is None and innermost.name.startswith(("torch.distributed", "torch.nn.parallel")):
+            mark = "collective"
+        activity = mark or self._line(leaf)[1] or ("python" if called else "torch" if torch_below else "framework")
+        below = called or innermost
         library = below.name if below.owner != "user" and activity not in ("torch", "framework") else None
         if user is None:
             return Place(activity, None, None, None, library, callback)
-        return Place(activity, user.f_code.co_filename, user.f_lineno, user.f_code.co_name, library, callback)
+        return Place(activity, user[0].co_filename, self._line(user)[0], user[0].co_name, library, callback)
 
-    def _activity(self, leaf: FrameType, code: _Code, called: _Code | None, torch_below: bool) -> str:
-        if code.name.startswith(("torch.distributed", "torch.nn.parallel")):
-            return "collective"
-        key = id(code.code), leaf.f_lasti
-        if key not in self._lines:
-            self._lines[key] = None if code.name.startswith("torch.optim") else _read_line(leaf, code.owner == "user")
-        if found := self._lines[key]:
-            return found
-        if called and called.owner == "library":
-            return "python"
-        return "torch" if torch_below else "framework"
+    def _line(self, frame: Frame) -> tuple[int, str | None]:
+        """The number of the line that the frame is at, and its activity if the line itself shows it."""
+        code, offset, names = frame
+        if (key := (id(code), offset)) not in self._lines:
+            known = self._codes[id(code)]
+            line = (
+                next((at for start, end, at in code.co_lines() if start <= offset < end), None) or code.co_firstlineno
+            )
+            # An optimiser calls .item() on counters that are on the CPU.
+            reads = (
+                None
+                if known.name.startswith("torch.optim")
+                else _read_line(code, offset, line, names, known.owner == "user")
+            )
+            self._lines[key] = line, reads
+        return self._lines[key]
 
-    def _learn(self, frame: FrameType) -> _Code:
-        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+    def _learn(self, code: CodeType, names: dict[str, Any]) -> _Code:
+        module = str(names.get("__name__"))
         file, package = code.co_filename, module.partition(".")[0]
         installed = (
             "-packages" + os.sep in file or file.startswith(_STDLIB) or (file[:1] == "<" and module != "__main__")
@@ -136,7 +132,7 @@ class StackReader:
         elif package in _FRAMEWORKS:
             owner = "framework"
         else:
-            launches = package in ("torch", "einops", "triton") or not {"torch", "nn"}.isdisjoint(frame.f_globals)
+            launches = package in ("torch", "einops", "triton") or not {"torch", "nn"}.isdisjoint(names)
             owner = "torch" if launches and not module.startswith(_HOST_SIDE_TORCH) else "library"
         mark = _MARKS.get((module, code.co_name)) or _MARKS.get(module) or _MARKS.get(code.co_name)
         if code.co_name in ("__torch_function__", "handle_torch_function", "_worker_loop"):
@@ -147,15 +143,14 @@ class StackReader:
         return learnt
 
 
-def _read_line(frame: FrameType, users: bool) -> str | None:
+def _read_line(code: CodeType, offset: int, line: int, scope: dict[str, Any], users: bool) -> str | None:
     """What the running line does, from its bytecode, since its source may not be at hand."""
-    code, offset, line = frame.f_code, frame.f_lasti, frame.f_lineno
     spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
     instructions = [one for one in dis.get_instructions(code) if any(one.offset in span for span in spans)]
     running = next((one.opname for one in reversed(instructions) if one.offset <= offset), "")
     attributes = {one.argval for one in instructions if one.opname in ("LOAD_ATTR", "LOAD_METHOD")}
     names = {one.argval for one in instructions if one.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    values = [frame.f_globals.get(name, frame.f_builtins.get(name)) for name in names]
+    values = [scope.get(name) for name in names]
     if "collect" in attributes | names and any(value is gc or value is gc.collect for value in values):
         return "cache"
     if attributes & _SYNCS:

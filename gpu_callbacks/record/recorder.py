@@ -21,6 +21,7 @@ from gpu_callbacks.record.gpus import PATIENCE_S, GpuReader
 from gpu_callbacks.record.host import Cores
 from gpu_callbacks.record.objects import describe_loader, describe_model, running_workers
 from gpu_callbacks.record.recording import Recording
+from gpu_callbacks.record.snapshot import Anchor
 from gpu_callbacks.record.stacks import StackSampler, Tally, make_site, name_callbacks
 from gpu_callbacks.record.steps import Pass, StepTimer
 from gpu_callbacks.record.workers import Workers
@@ -42,7 +43,7 @@ class Recorder:
         self.recording, self._fit, self._interval = recording, recording.fit, interval
         self.timer = timer = StepTimer(recording)
         self._tally, self._reader = Tally(), StackReader(name_callbacks(callbacks), user_file)
-        self.stacks = StackSampler(timer, self._tally, self._reader, top)
+        self.stacks = StackSampler(timer, self._tally, self._reader, top and Anchor.at(top))
         self._thread = threading.current_thread()
         self._cores = Cores()
         self._gpus: GpuReader | None = None
@@ -151,6 +152,7 @@ class Recorder:
     def close(self) -> None:
         for ticker in self._tickers:
             ticker.stop(0)
-        for instrument in (self.stacks, self.timer, self._workers, self._gpus):
+        self.stacks.restore()
+        for instrument in (self.timer, self._workers, self._gpus):
             if instrument:
                 instrument.close()

@@ -11,12 +11,9 @@ from math import inf, nan
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from gpu_callbacks.data import NVML_LAG_S, SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
+from gpu_callbacks.data import NVML_LAG_S, SAMPLE_COLUMNS, STEP_COLUMNS, Floats, RunData, mean_over, table
 from gpu_callbacks.facts import Fit
-
-Floats = NDArray[np.float64]
 
 STEP_FIELDS = (
     *("valid", "epoch", "step", "batch", "time_s", "fetch_s", "host_s", "other_s", "batch_size", "trainable_pct"),
@@ -140,21 +137,3 @@ class Recording:
             times, values = samples["time_s"][known] - lag, samples[name][known]
             found[name] = mean_over(begins, ends, times, values, SETTLED_AFTER_S - lag).round(1)
         return found
-
-
-def mean_over(begins: Floats, ends: Floats, times: Floats, values: Floats, reach_s: float) -> Floats:
-    """The mean over each span, where a sample stands for the time since the one before.
-
-    A span with no sample within `reach_s` after it takes the latest earlier one, if that is recent.
-    """
-    if not len(times):
-        return np.full(len(ends), nan)
-    edges = np.append(min(begins[0], times[0]) - 1, times)
-    area = np.append(0, np.cumsum(values * np.diff(edges)))
-    after = np.searchsorted(times, ends)
-    covered = (after < len(times)) & (times[np.minimum(after, len(times) - 1)] - ends <= reach_s)
-    means = (np.interp(ends, edges, area) - np.interp(begins, edges, area)) / np.maximum(ends - begins, 1e-9)
-    latest = np.maximum(after - 1, 0)
-    spacing = times[latest] - times[np.maximum(latest - 1, 0)]
-    recent = (after > 0) & (ends - times[latest] <= np.maximum(reach_s, 2 * spacing))
-    return np.where(covered, means + 1e-4, np.where(recent, values[latest], nan))

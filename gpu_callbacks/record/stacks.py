@@ -9,11 +9,11 @@ import sys
 import threading
 from collections.abc import Iterable
 from time import perf_counter
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from gpu_callbacks.facts import Site
-from gpu_callbacks.record.activity import Place, StackReader, frame_of
+from gpu_callbacks.record.activity import Place, StackReader
+from gpu_callbacks.record.snapshot import Anchor, stack_of
 
 if TYPE_CHECKING:
     from gpu_callbacks.record.steps import StepTimer
@@ -84,7 +84,7 @@ def name_callbacks(callbacks: Iterable[Any]) -> dict[int, str]:
 class StackSampler:
     """Bursts are frequent at first, so that a short fit is understood, and then rare."""
 
-    def __init__(self, timer: StepTimer, tally: Tally, reader: StackReader, top: FrameType | None) -> None:
+    def __init__(self, timer: StepTimer, tally: Tally, reader: StackReader, top: Anchor | None) -> None:
         self._timer, self._tally, self._reader, self._top = timer, tally, reader, top
         self._thread = threading.get_ident()
         self._random = random.Random()  # never the global generator, which the user may have seeded
@@ -95,14 +95,13 @@ class StackSampler:
         self.saw_anomaly_mode = False
 
     def place(self) -> Place:
-        return self._reader.read(frame_of(self._thread), self._top)
+        stack = stack_of(self._thread)
+        return self._reader.read(stack[: -self._top.depth] if self._top else stack)
 
     def fit_has_ended(self) -> bool:
         """Whether the framework's fit has left the training thread's stack."""
-        frame = frame_of(self._thread)
-        while frame is not None and frame is not self._top:
-            frame = frame.f_back
-        return self._top is not None and frame is None
+        stack = stack_of(self._thread)
+        return bool(self._top and stack and not self._top.is_in(stack))
 
     def tick(self) -> float:
         now, timer = perf_counter(), self._timer
@@ -133,7 +132,3 @@ class StackSampler:
         usual, self._usual_interval = self._usual_interval, None
         if usual is not None and abs(sys.getswitchinterval() - SWITCH_INTERVAL_S) < 2e-6:  # else the user has set it
             sys.setswitchinterval(usual + 1e-9)  # it is truncated to microseconds
-
-    def close(self) -> None:
-        self.restore()
-        self._top = None

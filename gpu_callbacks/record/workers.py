@@ -22,8 +22,9 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from gpu_callbacks.record.activity import Place, StackReader, frame_of
+from gpu_callbacks.record.activity import Place, StackReader
 from gpu_callbacks.record.schedstat import RunQueue
+from gpu_callbacks.record.snapshot import stack_of
 from gpu_callbacks.record.stacks import SWITCH_INTERVAL_S, Tally
 
 REPORT_EVERY_S = 0.2
@@ -163,7 +164,7 @@ class _WorkerSampler:
         while True:
             period = min(LONGEST_PERIOD_S, max(SHORTEST_PERIOD_S, (time.time() - self._started) / 1000))
             time.sleep(period * jitter.uniform(0.5, 1.5))
-            place, now = self._reader.read(frame_of(self._thread)), clocks()
+            place, now = self._reader.read(stack_of(self._thread)), clocks()
             if fetching := place.activity == "loader":
                 self._places[place] = self._places.get(place, 0) + now[0] - before[0]
             if fetching and was_fetching:

@@ -45,6 +45,8 @@ def figures(report: Report) -> list[str]:
         parts.append(
             f"{used / 1024:.1f} of {report.mem_total_mib / 1024:.1f} GiB" if report.mem_total_mib else memory(used)
         )
+    if report.busy_cores is not None:
+        parts.append(f"{report.busy_cores:.1f} cores busy, {memory(report.peak_ram_mib or 0)} of RAM")
     return [*filter(None, parts), *([f"ended by {report.ended_by}"] if report.ended_by else [])]
 
 

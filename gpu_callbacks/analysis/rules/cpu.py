@@ -26,6 +26,8 @@ _START_FAILURES = re.compile(
 def not_on_a_gpu(fit: Timeline) -> Finding | None:
     if fit.fit.cuda is None and (fit.fit.on_cuda or fit.fit.device == "mps" or fit.fit.source == "nvidia-smi"):
         return None
+    if fit.fit.cuda is None and fit.fit.command:
+        raise Unknown("whether the command used a GPU could not be seen")
     failure = fit.fit.faults.get("the check for a CPU fallback")
     cuda = need(fit.fit.cuda, f"the check failed: {failure}" if failure else "the file does not describe the machine")
     finding = why_no_gpu(fit.fit)
@@ -210,7 +212,7 @@ def _not_selected(fit: Fit, cuda: Cuda) -> Finding | None:
         "lightning": 'Trainer(accelerator="gpu")',
         "watch": "Check that the framework is a GPU build and sees the card. For PyTorch: gpudiag check",
     }
-    where = "the command never used one" if fit.source == "watch" else "the model is on the CPU"
+    where = "the command was never seen on one" if fit.source == "watch" else "the model is on the CPU"
     return Finding(
         "cpu.not-selected",
         "A GPU is there, but it is not being used",

@@ -53,6 +53,7 @@ def loader_is_too_slow(fit: Timeline) -> Finding | None:
     cost_s = fit.wait_s - copying.seconds - pipeline.restart_s
     if not costly(fit, cost_s):
         return None
+    wait_ms = per_step_ms(fit, cost_s)
     # What runs outside the DataLoader, such as batch transforms or a hand-written generator, no worker takes over.
     in_this_process = outside.seconds > cost_s / 2 or loader.num_workers is None
     if in_this_process and loader.num_workers:
@@ -63,14 +64,15 @@ def loader_is_too_slow(fit: Timeline) -> Finding | None:
     cpu, queued = need(shares, "the loader is slow, but its use of the CPU was not measured")
     plan = None if in_this_process else _plan(fit, pipeline)
     name = _kind(fit, pipeline, cpu, queued, plan)
-    plan = None if name == "data.no-cores" else plan
+    if name == "data.no-cores":  # the training thread queues for a core as the workers do
+        plan, cost_s = None, cost_s + (budget.idle_in_step_s or 0) * queued * fit.fit.on_cuda
     in_workers = [site for site in fit.fit.sites if (site.stage, site.phase) == ("train", "worker")]
     location, library = hottest(
         outside.sites if in_this_process else in_workers if loader.num_workers else budget.fetch
     )
     change = _change(pipeline, plan)
     evidence = {
-        "wait_ms": per_step_ms(fit, cost_s),
+        "wait_ms": wait_ms,
         "loader_cpu_pct": round(100 * cpu, 1),
         "loader_runqueue_pct": round(100 * queued, 1),
         "num_workers": loader.num_workers,
@@ -88,10 +90,14 @@ def loader_is_too_slow(fit: Timeline) -> Finding | None:
         evidence=evidence,
         location=location,
         change=change,
-        speedup=fit.speedup(plan.saved_s if plan else cost_s),
+        speedup=fit.speedup(plan.saved_s if plan else cost_s + _first_wait_s(fit)),
         cost_s=cost_s + float(fit.valid.waited.sum()),
     )
     return _with_cold_epoch(fit, finding)
+
+
+def _first_wait_s(fit: Timeline) -> float:
+    return float(fit.steps.data_ms.fillna(0).iloc[0]) / 1000
 
 
 def _plan(fit: Timeline, train: Pipeline) -> Plan | None:
@@ -206,7 +212,7 @@ def workers_restart_every_epoch(fit: Timeline) -> Finding | None:
             (fit.loader(stage).worker_batch_ms or 0) * len(rows) / 1000
             for stage, rows in (("train", fit.train), ("valid", fit.valid))
         ]
-        without_workers_s = float(fit.rows.waited.sum()) + fit.budget.shutdown_s - sum(fetching)
+        without_workers_s = float(fit.rows.waited.sum()) + _first_wait_s(fit) + fit.budget.shutdown_s - sum(fetching)
         change, fix = (
             {},
             "fastai cannot keep its workers. Make epochs longer and fewer, or make workers cheaper to start",

@@ -307,8 +307,16 @@ def idle_without_a_named_cause(fit: Timeline) -> Finding | None:
         return None
     fix = "torch.profiler shows each operation of a step: https://docs.pytorch.org/docs/stable/profiler.html"
     detail = f"It is busy {util:.0f}% of the time, and the evidence names no cause."
+    if fit.fit.command and (cpu_pct := known(fit.active_samples.cpu_pct.mean())) is not None:
+        cores = cpu_pct / 100 * (fit.cores or 1)
+        host = (
+            "computing: the input pipeline, or steps too small for the GPU"
+            if cores >= 0.5
+            else "waiting too: on disk, network or a lock"
+        )
+        detail = f"It is busy {util:.0f}% of the time in which the command works on it. With {cores:.1f} cores busy, the host is {host}."
     if fit.from_outside or fit.fit.source == "csv":
-        fix = 'Add GPUDiag(out="run") to the PyTorch fit: it sees the steps, and names the cause and the line'
+        fix = 'With PyTorch, add GPUDiag(out="run") to the fit: it sees the steps, and names the cause and the line'
     return Finding(
         "gpu.underused",
         "The GPU is idle much of the time",

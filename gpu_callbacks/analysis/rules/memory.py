@@ -132,9 +132,12 @@ def _smaller_batch(size: int, wanted_mib: float | None, room_mib: float) -> int:
 @rule("memory.near-limit")
 def peak_close_to_the_limit(fit: Timeline) -> Finding | None:
     need_gpu(fit)
-    peak = need(fit.fit.peak_allocated_mib, "the peak of allocated memory was not recorded")
+    reserved = need(known(fit.steps.mem_reserved_mib.max()), "PyTorch's own count of memory is not in the file")
     total = need(fit.total_mib, "the card's size is unknown")
     outside = max(0, known((fit.steps.mem_used_mib - fit.steps.mem_reserved_mib).median()) or 0)
+    if max(reserved, fit.fit.peak_allocated_mib or 0) + outside < NEAR_LIMIT_SHARE * total:
+        return None
+    peak = need(fit.fit.peak_allocated_mib, "the peak of allocated memory is not known for this fit alone")
     if peak + outside < NEAR_LIMIT_SHARE * total:
         return None
     spills = fit.fit.machine.system == "Windows" or fit.fit.machine.wsl

@@ -1,24 +1,19 @@
-"""What happens in the background while a fit runs: early advice, and writing to `out=`."""
+"""Speak up while a fit runs: the first diagnosis, a change in it, growing memory, a stuck loader."""
 
 from __future__ import annotations
 
-from pathlib import Path
 from time import perf_counter
 
 from gpu_callbacks.analysis.diagnose import diagnose
 from gpu_callbacks.console import say
 from gpu_callbacks.data import RunData
-from gpu_callbacks.facts import Fit
 from gpu_callbacks.record.recorder import Recorder
-from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.render.text import early_text, stuck_text
-from gpu_callbacks.storage.write import open_writer
 
 FIRST_ADVICE_S, FIRST_ADVICE_STEPS = 30.0, 5
 STUCK_S = 60.0
 RECENT_STEPS = 10_000  # advice is about these, so its cost does not grow with the fit
 MEMORY_ALARM_SHARE = 0.05  # of the card: a rise this large is looked at without waiting for the next advice
-WRITE_EVERY_S = 1.5
 
 
 class Adviser:
@@ -71,25 +66,3 @@ class Adviser:
         for loader in fit.loaders.values():
             loader.shutdown_s *= len(steps) / (first + len(steps))
         return RunData([fit], steps, samples)
-
-
-class Autosave:
-    def __init__(self, out: str, recorder: Recorder) -> None:
-        self._writer, self._recorder = open_writer(Path(out)), recorder
-        self._steps = self._samples = 0
-
-    def tick(self) -> float:
-        recording = self._recorder.recording
-        self._writer.append(self._new_rows(recording, self._recorder.facts(), recording.settled_steps()))
-        return WRITE_EVERY_S
-
-    def finish(self) -> None:
-        recording = self._recorder.recording
-        ranks = [rank.data() for rank in recording.other_ranks]
-        self._writer.append(RunData.join([self._new_rows(recording, recording.fit, recording.step_count), *ranks]))
-
-    def _new_rows(self, recording: Recording, fit: Fit, steps: int) -> RunData:
-        samples = recording.sample_count
-        part = RunData([fit], recording.steps(self._steps, steps), recording.samples(self._samples, samples))
-        self._steps, self._samples = max(steps, self._steps), samples
-        return part
