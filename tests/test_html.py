@@ -1,0 +1,132 @@
+"""The notebook fragment and the page, the latter also in a browser."""
+
+import html
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from test_compare import as_flat_csv, outside_run, paced_run
+
+from gpu_callbacks.data import RunData
+from gpu_callbacks.errors import InputError
+from gpu_callbacks.facts import Cuda, Failure, Fit, Gpu, Machine, Site
+from gpu_callbacks.render.html import Anonymiser, report_html, write_page
+from gpu_callbacks.report import Finding, Location, Report
+
+MARKUP = "<script>document.title='ran'</script><b>{{ 7*7 }}"
+QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+QUIET += ["--disable-component-update", "--disable-sync"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("chromium is not on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium, args=QUIET)
+
+
+def page_text(run, tmp_path, fit=None):
+    page = write_page(run, tmp_path / "page.html", fit).read_text(encoding="utf-8")
+    return html.unescape(re.sub(r'base64,[^"]+', "", page))
+
+
+def test_the_page_works_offline_verdict_first_and_text_stays_text(browser, tmp_path):
+    machine = Machine(versions={"torch": MARKUP}, gpus=[Gpu(0, MARKUP)])
+    path = write_page(paced_run(data_ms=0, machine=machine, failure=Failure("E", MARKUP)), tmp_path / "new/page.html")
+    page, requests, complaints = browser.new_page(offline=True, viewport={"width": 400, "height": 800}), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: complaints.append(message.text))
+    page.goto(path.as_uri())
+    assert (requests, complaints) == ([path.as_uri()], [])
+    tops = [page.locator(f"#{name}").bounding_box()["y"] for name in ("verdict", "plots", "epochs", "machine")]
+    assert tops == sorted(tops)
+    assert page.title() == "GPUDiag: healthy" and page.locator("script, b").count() == 0
+    assert page.inner_text("body").count(MARKUP) == 4
+    assert page.locator("#epochs tr").count() == 4
+    assert page.evaluate("document.images[0].naturalWidth") > 1000
+    assert page.evaluate("document.documentElement.scrollWidth") == 400
+
+
+def test_the_fragment_takes_the_themes_colour_and_keeps_the_interpreter(browser):
+    fix, location = "/home/alice/env/bin/python -m pip install torch\nthen restart", Location("a.py", 1, "f", MARKUP)
+    finding = Finding("cpu.cpu-build", MARKUP, MARKUP, fix, location=location)
+    fragment = report_html(Report(finding.id, findings=[finding]))
+    page = browser.new_page(offline=True)
+    for colour in ("rgb(0, 0, 0)", "rgb(238, 238, 238)"):
+        page.set_content(f'<body style="color: {colour}">{fragment}')
+        colours = page.locator(".gpudiag *").evaluate_all("all => all.map(one => getComputedStyle(one).color)")
+        assert set(colours) == {colour}
+    assert fix in page.inner_text("body") and page.inner_text("body").count(MARKUP) == 3
+
+
+def test_the_fragment_needs_no_matplotlib():
+    code = "import sys, gpu_callbacks as g; g.Report('healthy')._repr_html_(); print('matplotlib' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("open('/home/alice/cats/1.jpg')", "open('…/1.jpg')"),
+        ("no space in /Users/alice", "no space in ~"),
+        ("/root/x.py and ~alice/work/y.py", "…/x.py and …/y.py"),
+        (r"cannot read C:\Users\Jane Doe\My Data\a.png now", "cannot read …/a.png now"),
+        (r"'c:\\users\\Jane Doe'", "'~'"),
+        (r"C:\Users\Pat O'Neil\a.png", "…/a.png"),
+        ("/mnt/c/Users/Jane Doe/a.png", "…/a.png"),
+        (r"\\wsl$\Ubuntu\home\bob\a.py", "…/a.py"),
+        ("/scratch/bob/run/a.pt, file:///nfs/home/lab/bob/b.pt", "…/a.pt, …/b.pt"),
+        ("s3://bucket/Alice_2/x, malice", "s3://bucket/<user>_2/x, malice"),
+        ("'/home/alice/my env/python' -m pip", "python -m pip"),
+        ("/dev/shm/x, 3 samples/s, a/b/c, https://download.pytorch.org/whl/cu126", None),
+    ],
+)
+def test_paths_and_names_are_hidden(text, shown):
+    assert Anonymiser([Fit(machine=Machine(executable="/home/alice/my env/python"))])(text) == (shown or text)
+
+
+def test_this_machines_user_is_hidden(monkeypatch):
+    monkeypatch.setenv("LOGNAME", "carol")
+    assert Anonymiser([])("/scratch/carol is full") == "…/<user> is full"
+
+
+@pytest.mark.parametrize(("system", "home"), [("Linux", "/home/zelda/"), ("Windows", "C:\\Users\\Zelda Fitz\\")])
+def test_the_page_names_no_user(system, home, tmp_path):
+    run = paced_run(
+        data_ms=200,
+        device="cpu",
+        cuda=Cuda(nvidia_hardware=True),
+        machine=Machine(system, executable=f"{home}python", versions={"torch": "2.5.0+cpu"}, gpus=[Gpu(0, "T4")]),
+        sites=[Site("train", "fetch", "python", f"{home}d.py", 3, "get", f"open('{home}a.jpg')", seconds=60, steps=99)],
+        failure=Failure("OSError", f"cannot open {home + 'b.jpg'!r}"),
+        faults={"writing": f"{home}run is full"},
+    )
+    run.steps["num_workers"], run.steps["loader_cpu_pct"], run.steps["wait_cpu_pct"] = 0, 3.0, 3.0
+    text = page_text(run, tmp_path)
+    assert all(kept in text for kept in ("python -m pip install", "a.jpg", "b.jpg", "run is full"))
+    assert not re.search(r"zelda|fitz|/home|Users", text, re.IGNORECASE)
+
+
+def test_a_long_run_gives_a_small_page(tmp_path):
+    assert "4,960 epochs left out" in page_text(paced_run(5000, 4, 1, jitter=0.3), tmp_path)
+    assert (tmp_path / "page.html").stat().st_size < 2_000_000
+
+
+@pytest.mark.parametrize("run", [outside_run(wall_s=None), as_flat_csv(paced_run(batch_size=None)), paced_run(0)])
+def test_unknown_figures_are_not_printed_as_values(run, tmp_path):
+    assert not re.search(r"\b(nan|None|NA)\b", page_text(run, tmp_path))
+
+
+def test_shows_the_fit_asked_for(tmp_path):
+    run = RunData.join([paced_run(1, 77), paced_run(1, 88, fit=1)])
+    assert "88 steps in" in page_text(run, tmp_path)
+    assert "77 steps in" in page_text(run, tmp_path, 0)
+    with pytest.raises(InputError, match="is a folder"):
+        write_page(run, tmp_path)
+    with pytest.raises(InputError, match="no fit yet"):
+        write_page(replace(run, fits=[]), tmp_path / "page.html")
