@@ -260,7 +260,7 @@ def fit_lightning(job, net, faults, diag):
         devices=1,
         max_epochs=job.epochs,
         accumulate_grad_batches=job.accumulate,
-        detect_anomaly=job.anomaly,
+        detect_anomaly=bool(job.anomaly),
         callbacks=[*[diag] * bool(diag), *[Uploader()] * bool(job.callback_ms)],
         default_root_dir=faults.folder,
         limit_val_batches=None if job.valid_samples else 0,
@@ -351,6 +351,6 @@ def run(job, diag):
             os.sched_setaffinity(0, sorted(allowed)[: job.cores])
         if job.neighbour_share:
             stack.enter_context(neighbour(job.neighbour_share))
-        stack.enter_context(torch.autograd.set_detect_anomaly(job.anomaly))
+        stack.enter_context(torch.autograd.set_detect_anomaly(bool(job.anomaly)))
         fit(job, net, faults, diag)
     return diag

@@ -22,6 +22,7 @@ PINNED_MIB_PER_S = 11_500  # PCIe 3 x16, the usual link
 SLOWEST_MIB_PER_S = 1_500  # a copy that takes longer than this was waiting for the GPU
 ONE_LINE_SHARE = 0.2  # launching one operation never takes this much of a step
 BACKWARD_TO_FORWARD = 2.0  # the host's time, when backward only launches work
+LAUNCH_TO_TRACE = 1 / 3  # launching an operation, forward and back, beside taking its stack trace
 WAITS = ("sync", "copy", "collective")
 
 
@@ -76,6 +77,8 @@ class Budget:
 
     def _scaled(self, wanted: Callable[[Site], bool], seconds: float) -> list[Site]:
         sites = list(filter(wanted, self._fit.sites))
+        if self._timeline.startup_steps > 1:  # they were sampled, but are not in `seconds`
+            sites = [site for site in sites if site.activity != "compile"]
         # A short phase that a few samples caught must not be blown up to all of its time.
         scale = min(float(seconds) / sampled, 3.0) if (sampled := total(sites)) else 0
         return [replace(site, seconds=site.seconds * scale) for site in sites]
@@ -123,7 +126,7 @@ class Budget:
         if not self._fit.model.anomaly_mode:
             return Cost()
         traces = self.cost(lambda site: site.activity == "anomaly")
-        checks = max(0.0, self.host_s("backward") - BACKWARD_TO_FORWARD * self.host_s("torch", "op") / 2)
+        checks = max(0.0, self.host_s("torch", "op", "backward") - traces.host_s * LAUNCH_TO_TRACE)
         return Cost(min(traces.seconds + checks * self._fit.on_cuda, self.idle_in_step_s or 0), traces.sites)
 
     @cached_property
@@ -145,7 +148,7 @@ class Budget:
         forward = total(site for site in self.step if site.activity in ("torch", "op") and not site.callback)
         forward -= total(self._heavy_lines)
         backward = self.host_s("backward")
-        if self._fit.world_size > 1 or self._fit.model.anomaly_mode:
+        if self._fit.world_size > 1:
             backward = min(backward, BACKWARD_TO_FORWARD * forward)
         return forward + backward
 

@@ -83,8 +83,9 @@ def _apply_rules(fit: Timeline) -> tuple[list[Finding], list[NotChecked]]:
         not_checked.append(
             NotChecked("ranks.straggler", f"no record came from rank {', '.join(map(str, missing[:8]))}")
         )
-    told = [(part, error) for part, error in facts.faults.items() if part not in ("NVML", "ranks")]
-    return findings, not_checked + [NotChecked("gpudiag", f"{part} failed: {error}") for part, error in told]
+    given = {one.reason for one in not_checked}
+    faults = [error if part in ("NVML", "ranks") else f"{part} failed: {error}" for part, error in facts.faults.items()]
+    return findings, not_checked + [NotChecked("gpudiag", fault) for fault in faults if fault not in given]
 
 
 def _fatal(rank: Timeline) -> Finding | None:
@@ -149,6 +150,8 @@ def _without_findings(fit: Timeline, ignored: list[str]) -> tuple[str, str]:
         return "healthy", "The GPU is kept busy"
     if fit.wait_s > COSTLY_SHARE * fit.steady_s and not fit.from_outside and util is None:
         return "inconclusive", "Steps wait for their data, and the evidence does not show why"
+    if util is not None and not fit.fit.sites:
+        return "inconclusive", f"The GPU is busy {util:.0f}% of the time, and the evidence does not show why not more"
     if util is not None:
         return "healthy", f"The GPU is busy {util:.0f}% of the time, and no single cause of the rest stands out"
     if fit.from_outside or (facts.on_cuda and not _host_waits_for_gpu(fit)):

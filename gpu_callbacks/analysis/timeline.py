@@ -15,6 +15,7 @@ from gpu_callbacks.report import Stretch
 
 ENOUGH_STEPS = 5
 ENOUGH_S = 1.0  # NVML averages over up to a second, so it says little about less
+WARM_UP_STEPS = 4
 NVML_ERROR = 0.1  # how far its utilisation may be off, as a share of the time
 
 
@@ -57,9 +58,15 @@ class Timeline:
         return self.fit.wall_s if last is None else max(last, self.fit.wall_s or 0)
 
     @cached_property
+    def startup_steps(self) -> int:
+        """The first pays for starting workers, autotuning and compiling. Compiling may go on for a few more."""
+        ms = self.steps.compute_ms
+        slow = np.flatnonzero(ms[: min(WARM_UP_STEPS, len(ms) // 4)] > max(1000 * ENOUGH_S, 20 * ms.median()))
+        return int(slow[-1]) + 1 if len(slow) else 1
+
+    @cached_property
     def startup_s(self) -> float:
-        """Up to the end of the first step, which pays for starting workers, autotuning and compiling."""
-        return float(self.steps.time_s.iloc[0]) if len(self.steps) else self.wall_s or 0.0
+        return float(self.steps.time_s.iloc[self.startup_steps - 1]) if len(self.steps) else self.wall_s or 0.0
 
     @property
     def steady_s(self) -> float:
@@ -67,7 +74,7 @@ class Timeline:
 
     @cached_property
     def rows(self) -> pd.DataFrame:
-        """The steps after the first, in seconds. `waited` and `paused` are what the GPU's queue did not hide."""
+        """The steps after start-up, in seconds. `waited` and `paused` are what the GPU's queue did not hide."""
         steps = self.steps
         data, other, on_gpu = steps.data_ms.fillna(0) / 1000, steps.other_ms.fillna(0) / 1000, steps.compute_ms / 1000
         host = (steps.host_ms / 1000).fillna(on_gpu)
@@ -98,7 +105,7 @@ class Timeline:
                 "trainable_pct": steps.trainable_pct,
             }
         )
-        return rows.iloc[1:]
+        return rows.iloc[self.startup_steps :]
 
     def _util_on_gpu_clock(self, ends: pd.Series[float], seconds: pd.Series[float]) -> Any:
         """The table's column follows the host, which may be many steps ahead."""
@@ -158,7 +165,7 @@ class Timeline:
 
     @cached_property
     def busy_s(self) -> float | None:
-        """How long kernels ran during the training steps after the first."""
+        """How long kernels ran during the training steps after start-up."""
         if self.steady_util_pct is None:
             return None
         in_validation = min((self.valid.util * self.valid.seconds).sum() / 100, self.valid.on_gpu.sum())

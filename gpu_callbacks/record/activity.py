@@ -85,6 +85,8 @@ class StackReader:
                 break
             if code.mark == "skip":
                 continue
+            if code.mark == "checkpoint" and mark != "checkpoint":
+                user = None  # the line to change is the one that saves, not one that pickling runs
             mark, callback = (mark if mark == "checkpoint" else code.mark or mark), code.callback or callback
             leaf = leaf or frame
             if user is None and code.owner == "user":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
+from gpu_callbacks.analysis.budget import total
 from gpu_callbacks.analysis.rule import (
     BUSY_PCT,
     IDLE_PCT,
@@ -26,6 +27,7 @@ from gpu_callbacks.units import count, memory, millis, percent
 FROZEN_PCT = 50  # fewer trainable parameters than this is "most layers are frozen"
 BATCH_FACTORS = (2, 4, 8, 16)
 FEWEST_BATCHES = 8  # in an epoch, after the batch has grown
+PLUMBING_S, PLUMBING_PER_BATCH = 0.001, 2 / 3  # beyond a millisecond, collating is copying data
 MEMORY_TO_PLAN_WITH = 0.8  # of the card, leaving room for fragmentation
 NEIGHBOUR_UTIL_PCT = 20  # a desktop stays below this
 NEIGHBOUR_MEMORY_SHARE = 0.25
@@ -140,12 +142,18 @@ def _saved_by_batches(fit: Timeline, factor: int) -> float:
             steps + later.waited.sum() / factor, (loader.worker_batch_ms or 0) / 1000 * len(train) / loader.num_workers
         )
     else:
-        steps += later.data.sum()
+        steps += later.data.sum() - _fetching_per_batch_s(fit) * (1 - 1 / factor)
     saved = train.on_gpu.sum() + later.paused.sum() + later.waited.sum() - steps
     return float(
         saved
         * (1 + (len(fit.valid) > 0 and fit.fit.source == "fastai") * fit.valid.seconds.sum() / train.seconds.sum())
     )
+
+
+def _fetching_per_batch_s(fit: Timeline) -> float:
+    """The loader's own plumbing, whose calls take about as long for a few samples as for many."""
+    plumbing = [site for site in fit.budget.fetch if (site.library or "").startswith(("torch.utils.data", "fastai."))]
+    return min(total(plumbing), PLUMBING_S * len(fit.train)) * PLUMBING_PER_BATCH
 
 
 @rule("gpu.fp32")

@@ -1,0 +1,146 @@
+import contextlib
+import importlib.util
+import logging
+import os
+import pickle
+import platform
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+JOB_TIMEOUT_S = 150
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="use this machine's card instead of the simulator")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "any_gpu: needs no setting of the simulator, so it also runs on a real card")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and "shared" not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"a skip is a failure in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def contained_faults_fail_the_test(request, caplog):
+    yield
+    told = [record.getMessage() for record in caplog.get_records("call") if record.name == "gpu_callbacks"]
+    assert "faults" in request.fixturenames or not told
+
+
+@pytest.fixture
+def faults(caplog):
+    """For tests that provoke a fault: gives what has been told so far."""
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "gpu_callbacks" and r.levelno >= logging.WARNING]
+
+
+def why_no_simulator():
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        return "the simulator needs Linux on x86-64"
+    if not shutil.which("g++"):
+        return "the simulator needs g++"
+    torch = importlib.util.find_spec("torch")
+    if not (torch and (Path(torch.origin).parent.parent / "nvidia/cu13/include").is_dir()):
+        return "the simulator needs PyPI's CUDA 13 build of PyTorch"
+    return None
+
+
+@pytest.fixture(scope="session")
+def on_gpu(request):
+    """The words that put a command on the GPU."""
+    if request.config.getoption("--real-gpu"):
+        return []
+    if reason := why_no_simulator():
+        pytest.skip(reason)
+    return [sys.executable, str(TESTS / "gpusim/run")]
+
+
+def environment_for(settings):
+    """`gpus=2` is GPUSIM_GPUS; a name in capitals stays as it is."""
+    return {name if name.isupper() else f"GPUSIM_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def child_environment(**settings):
+    paths = [str(TESTS), str(ROOT / "benchmarks"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTORCH_NVML_BASED_CUDA_CHECK"}
+    return {**inherited, "PYTHONPATH": os.pathsep.join(paths), **environment_for(settings)}
+
+
+@pytest.fixture(scope="session")
+def gpu_server(on_gpu):
+    command = [*on_gpu, sys.executable, str(TESTS / "gpu_server.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=child_environment()) as server:
+        yield server
+
+
+@dataclass
+class Gpu:
+    """Call it with a function, and settings of the simulator, to get the function's result from a fresh process."""
+
+    server: subprocess.Popen
+    folder: Path
+    output: str = ""
+    faults: tuple = ()
+    runs: int = 0
+
+    def __call__(self, job, expect_faults=False, **settings):
+        import cloudpickle
+
+        self.runs += 1
+        environment = environment_for({"state": self.folder / f"gpusim-{self.runs}", **settings})
+        (self.folder / "result.pickle").unlink(missing_ok=True)
+        pickle.dump((cloudpickle.dumps(job), self.folder, environment), self.server.stdin)
+        self.server.stdin.flush()
+        pid = int(self.server.stdout.readline())
+
+        def end_job():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+
+        timeout = threading.Timer(JOB_TIMEOUT_S, end_job)
+        timeout.start()
+        try:
+            self.server.stdout.readline()
+        finally:
+            timeout.cancel()
+            end_job()
+        self.output = (self.folder / "output.txt").read_text(errors="replace")
+        print(self.output[-4000:])
+        value, error, self.faults = pickle.loads((self.folder / "result.pickle").read_bytes())
+        assert error is None, error
+        assert expect_faults or not self.faults
+        return value
+
+
+@pytest.fixture
+def gpu(gpu_server, tmp_path):
+    return Gpu(gpu_server, tmp_path)
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """Run a command in the test's folder."""
+
+    def run(*command, timeout=JOB_TIMEOUT_S, **settings):
+        done = subprocess.run(
+            list(map(str, command)), cwd=tmp_path, env=child_environment(**settings), capture_output=True, text=True, timeout=timeout
+        )
+        print(done.stdout[-3000:], done.stderr[-3000:])
+        assert "training is not affected" not in done.stderr
+        return done
+
+    return run

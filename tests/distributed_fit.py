@@ -1,0 +1,54 @@
+"""A distributed fit on the CPU in which rank 1 is slow: python distributed_fit.py FRAMEWORK STRATEGY FAULT"""
+
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from fits import Points, learner, module, network, trainer
+from torch.utils.data import DataLoader
+
+from gpu_callbacks import GPUDiag
+
+
+class SlowOnOneRank(Points):
+    def __getitem__(self, index):
+        if dist.is_initialized() and dist.get_rank() == 1 and sys.argv[3] == "loader":
+            time.sleep(0.005)
+        return super().__getitem__(index)
+
+
+def tokenise():
+    time.sleep(0.04)
+
+
+def loop(diag, data):
+    dist.init_process_group("gloo")
+    net = torch.nn.parallel.DistributedDataParallel(network())
+    with diag:
+        for step, (x, _) in enumerate(diag.track(DataLoader(data, 16), model=net)):
+            if dist.get_rank() == 1 and sys.argv[3] == "host":
+                tokenise()
+            if dist.get_rank() == 1 and sys.argv[3] == "dies" and step == 20:
+                os._exit(0)
+            net(x).sum().backward()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    framework, strategy, _ = sys.argv[1:]
+    torch.set_num_threads(1)
+    if framework == "lightning":
+        import lightning  # noqa: F401
+    diag, data = GPUDiag(out="run", on_cpu="ignore"), SlowOnOneRank(640)
+    if framework == "lightning":
+        trainer(".", diag, devices=2, strategy=strategy, max_epochs=1).fit(module(), DataLoader(data, 8))
+        print("parent's report:", diag.report and diag.report.verdict)
+    elif framework == "fastai":
+        from fastai.distributed import DistributedTrainer
+
+        learn = learner(".", data)
+        learn.fit(1, cbs=[DistributedTrainer(sync_bn=False, cpu=True), diag])
+    else:
+        loop(diag, data)

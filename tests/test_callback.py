@@ -1,0 +1,153 @@
+"""The public surface, in real fits on the CPU."""
+
+import copy
+import gc
+import io
+import json
+import pickle
+import sys
+import weakref
+
+import pandas as pd
+import pytest
+from fits import EVERY_FRAMEWORK, Points, fit, network, quiet
+from helpers import finding, unchecked
+from torch.utils.data import DataLoader, IterableDataset
+
+import gpu_callbacks
+from gpu_callbacks import GPUDiag
+
+CONTRACT_COLUMNS = """fit epoch step stage timestamp time_s data_ms compute_ms other_ms batch_size device trainable_pct
+gpu_util_pct mem_allocated_mib mem_reserved_mib mem_used_mib mem_total_mib cpu_pct num_workers loader_cpu_pct
+loader_runqueue_pct"""
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"out": 3}, {"out": ""}, {"on_cpu": "stop"}, {"verbose": "no"}, {"log": None}, {"ignore": ["gpu.unsued"]}, {"ignore": 1}, {"interval": 0}, {"interval": "1"}, {"interval": float("nan")}, {"outt": "run"}],
+)
+def test_a_wrong_argument_is_named_at_construction(wrong):
+    with pytest.raises((TypeError, ValueError), match=next(iter(wrong))):
+        GPUDiag(**wrong)
+
+
+def test_importing_and_constructing_load_nothing_heavy(shell):
+    heavy = "{'torch', 'fastai', 'lightning', 'pandas', 'numpy', 'pynvml', 'psutil'}"
+    code = f"import sys, gpu_callbacks as g; print(g.GPUDiag().report, g.last(), {heavy} & set(sys.modules))"
+    assert shell(sys.executable, "-c", code).stdout == "None None set()\n"
+
+
+@pytest.mark.parametrize("framework", EVERY_FRAMEWORK)
+def test_the_tables_and_the_report(framework, tmp_path):
+    fit(framework, tmp_path, diag := quiet())
+    steps, report = diag.steps, json.loads(json.dumps(diag.report.to_dict(), allow_nan=False))
+    assert set(CONTRACT_COLUMNS.split()) <= set(steps)
+    assert steps.groupby(["epoch", "stage"]).size().tolist() == [8, 2, 8, 2]
+    assert set(steps.batch_size) == {8} and set(steps.trainable_pct) == {100} and set(steps.device) == {"cpu"}
+    assert steps.gpu_util_pct.isna().all() and report["gpu_util_pct"] is None
+    assert str(pd.to_datetime(steps.timestamp).dt.tz) == "UTC"
+    assert diag.epochs.epoch.tolist() == [0, 1] and len(diag.samples)
+    assert (report["steps"], report["verdict"]) == (16, "inconclusive")
+    assert sum(report["time"].values()) == pytest.approx(report["wall_s"], abs=0.001)
+    assert gpu_callbacks.last().report == diag.report
+
+
+@pytest.mark.parametrize("framework", EVERY_FRAMEWORK)
+def test_a_folder_and_a_csv_give_what_the_live_run_gave(framework, tmp_path):
+    diag = quiet(out=tmp_path / "run")
+    fit(framework, tmp_path, diag, epochs=1)
+    fit(framework, tmp_path, diag, Points(240, delay_s=0.008))
+    slow = finding(diag.report, "data.io-bound")
+    assert (slow.location.function, slow.title.split()[0]) == ("__getitem__", "Training")
+    for folder in (tmp_path / "run", diag.save(tmp_path / "saved"), diag.save(tmp_path / "run")):
+        loaded = gpu_callbacks.load(folder)
+        assert loaded.reports == diag.reports and len(loaded.reports) == 2
+        pd.testing.assert_frame_equal(loaded.steps, diag.steps)
+    flat = gpu_callbacks.load(diag.to_csv(tmp_path / "flat.csv")).report
+    assert flat.verdict == "data.io-bound" and flat.findings[0].change and "loop.host-code" in unchecked(flat)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_the_line_is_found_inside_workers(method, tmp_path):
+    fit("loop", tmp_path, diag := quiet(), Points(400, delay_s=0.012 if method == "spawn" else 0.004), epochs=1, num_workers=1, multiprocessing_context=method)
+    assert finding(diag.report, "data.io-bound").location.source == "time.sleep(self.delay_s)"
+
+
+def test_workers_older_than_the_fit_are_measured_from_outside():
+    loader = DataLoader(Points(240, delay_s=0.005), 8, num_workers=1, persistent_workers=True)
+    next(iter(loader))
+    with quiet() as diag:
+        list(diag.track(loader, model=network()))
+    assert finding(diag.report, "data.io-bound").location is None
+
+
+def test_time_in_a_library_names_the_call_and_the_function_under_it():
+    class Parsed(Points):
+        def __getitem__(self, index):
+            return len(json.dumps(list(range(5000)), indent=1))
+
+    with quiet() as diag:
+        list(diag.track(DataLoader(Parsed(800), 8), model=network()))
+    location = finding(diag.report, "data.cpu-bound").location
+    assert (location.function, location.library) == ("__getitem__", "json.dumps")
+
+
+def test_a_stream_that_does_not_shard_is_never_given_several_workers():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return map(Points(delay_s=0.005).__getitem__, range(240))
+
+    with quiet() as diag:
+        list(diag.track(DataLoader(Stream(), 8), model=network()))
+    slow = finding(diag.report, "data.io-bound")
+    assert slow.change.get("num_workers", 0) <= 1 and "get_worker_info" in slow.fix
+
+
+def test_ignore_leaves_a_family_out(tmp_path):
+    fit("loop", tmp_path, diag := quiet(ignore="data"), Points(120, delay_s=0.005))
+    assert diag.report.findings == [] and "data.io-bound" in diag.report.summary
+
+
+def test_validation_in_mid_epoch_and_leaving_a_pass_early():
+    with quiet() as diag:
+        for index, _ in enumerate(batches := diag.track(range(10))):
+            if index == 2:
+                assert list(diag.track(range(3), stage="valid")) == [0, 1, 2]
+                assert diag.report.steps == 3
+            if index == 5:
+                break
+    assert len(batches) == 10 and "".join(stage[0] for stage in diag.steps.stage) == "tttvvvttt"
+
+
+@pytest.mark.parametrize("framework", EVERY_FRAMEWORK)
+@pytest.mark.parametrize(("epochs", "steps"), [(0, 0), (1, 1)])
+def test_a_fit_of_zero_or_one_step(framework, epochs, steps, tmp_path):
+    fit(framework, tmp_path, diag := quiet(out=tmp_path / "run"), Points(8), epochs=epochs)
+    assert (diag.report.steps, diag.report.verdict) == (steps, "inconclusive")
+    assert gpu_callbacks.load(tmp_path / "run").report == diag.report
+
+
+@pytest.mark.parametrize("framework", EVERY_FRAMEWORK)
+def test_no_model_is_kept_alive(framework, tmp_path):
+    net = weakref.ref(fit(framework, tmp_path, diag := quiet(), num_workers=1))
+    gc.collect()
+    gc.collect()
+    assert net() is None and gpu_callbacks.last().report.steps == diag.report.steps == 16
+
+
+@pytest.mark.parametrize("framework", EVERY_FRAMEWORK)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda diag: pickle.loads(pickle.dumps(diag))])
+def test_a_copy_has_the_arguments_and_works(framework, duplicate, tmp_path):
+    fit(framework, tmp_path, diag := quiet(out=tmp_path / "run.csv"))
+    fit(framework, tmp_path, twin := duplicate(diag), epochs=1)
+    assert (diag.report.steps, twin.report.steps) == (16, 8)
+    assert [report.steps for report in gpu_callbacks.load(tmp_path / "run.csv").reports] == [16, 8]
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_the_report_reads_well_in_a_log_that_is_not_utf8(encoding, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(log := io.BytesIO(), encoding))
+    fit("loop", tmp_path, quiet(), Points(120, delay_s=0.005))
+    text = log.getvalue().decode("ascii")
+    assert "x Training is waiting" in text and "data ####" in text and "\\u" not in text
+    assert "gpu_callbacks.last()" in text.splitlines()[-1]

@@ -1,0 +1,132 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+from conftest import TESTS, child_environment
+from helpers import GPUDIAG, SHARED_DATA, finding, problems
+from synthetic import steady_run
+
+import gpu_callbacks
+from gpu_callbacks.cli import main
+from gpu_callbacks.storage.write import write_folder
+
+FORMAT_1 = TESTS / "fixtures/format-1"
+
+
+def test_a_folder_of_format_1_opens_whole_without_torch(shell):
+    code = f"import sys; sys.modules['torch'] = None; from gpu_callbacks.cli import main; main(['report', {str(FORMAT_1)!r}, '--json', '--html', 'page.html'])"
+    report = json.loads(shell(sys.executable, "-c", code).stdout)
+    assert (report["fit"], report["verdict"], report["steps"]) == (1, "healthy", 40)
+    run = gpu_callbacks.load(FORMAT_1)
+    assert (len(run.steps), len(run.epochs)) == (88, 2)
+    frozen = finding(run.reports[0], "gpu.frozen-layers")
+    assert frozen.evidence["unfrozen"] == "measured" and frozen.location.function == "read_remote"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "required"),
+        (["report", "nowhere"], "nowhere"),
+        (["report", __file__], "test_cli.py"),
+        (["report", str(FORMAT_1), "--fit", "7"], "no fit 7"),
+        (["report", str(FORMAT_1), "--html", str(FORMAT_1 / "steps.csv")], "belongs to the run"),
+        (["compare", str(FORMAT_1), str(FORMAT_1), "--fail-if-slower", "-3"], "percentage"),
+        (["watch"], "give a command"),
+        (["watch", "--", "no-such-program"], "no-such-program"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(arguments, cause, capsys):
+    assert main(arguments) == 2
+    output, error = capsys.readouterr()
+    assert output == "" and error.count("\n") == 1 and cause in error
+
+
+def test_compare_fails_only_past_the_limit(tmp_path, capsys):
+    before, after = (str(write_folder(steady_run(data_ms=wait), tmp_path / str(wait))) for wait in (10, 20))
+    assert [main(["compare", before, after, "--fail-if-slower", limit]) for limit in ("10", "50")] == [1, 0]
+    capsys.readouterr()
+    assert main(["compare", after, before, "--json", "--fail-if-slower", "0"]) == 0
+    assert json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict", "util", "peak"),
+    [
+        ("v100s_units_header.csv", "gpu.underused", 3.67, 1094),
+        ("a100_nounits_header.csv", "gpu.underused", 31.56, None),
+        ("repeated_header.csv", "healthy", 94.8, None),
+        ("h100_mig_na_cells.csv", "inconclusive", None, 11125),
+        ("v100_dmon.txt", "gpu.underused", 8.52, None),
+        ("h100_mig_dmon.txt", "inconclusive", None, None),
+    ],
+)
+def test_real_logs_give_their_true_figures(name, verdict, util, peak):
+    if not SHARED_DATA.exists():
+        pytest.skip("the shared recordings are absent")
+    report = gpu_callbacks.load(SHARED_DATA / "nvidia-smi" / name).report
+    assert (report.verdict, report.gpu_util_pct, report.mem_used_mib, report.steps) == (verdict, util, peak, None)
+    assert not [one for one in report.not_checked if "failed" in one.reason]
+
+
+def test_the_demo_shows_the_predicted_gain_beside_the_measured_one(shell):
+    output = shell(*GPUDIAG, "demo").stdout
+    assert "data.io-bound" in output and "in __getitem__" in output
+    assert re.search(r"predicted \d+\.\d× faster, measured \d+\.\d×", output)
+
+
+def test_watch_passes_on_output_and_exit_status(shell):
+    done = shell(*GPUDIAG, "watch", "--", sys.executable, "-c", "import sys; print('out'); sys.exit(7)")
+    assert (done.returncode, done.stdout) == (7, "out\n") and "exit status 7" in done.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_watch_passes_on_signals(number):
+    command = [*GPUDIAG, "watch", "--", sys.executable, "-c", "import time; print(flush=True); time.sleep(100)"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes, env=child_environment(), start_new_session=True) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        assert b"GPUDiag" in process.communicate(timeout=60)[1] and process.returncode == 128 + number
+
+
+WORK = """
+import sys, time, torch
+torch.zeros(1, device="cuda")
+for _ in range(50):
+    torch.cuda._sleep(10**7)
+    end = time.time() + 0.05
+    while sys.argv[1] == "computing" and time.time() < end:
+        pass
+    time.sleep(max(0, end - time.time()))
+"""
+
+
+@pytest.mark.parametrize(("host", "pid_offset"), [("computing", 0), ("waiting", 900000)])
+def test_watch_follows_a_tree_of_processes(shell, on_gpu, tmp_path, host, pid_offset):
+    (tmp_path / "work.py").write_text(WORK)
+    command = ("sh", "-c", f"{sys.executable} work.py {host}; true")
+    done = shell(*on_gpu, *GPUDIAG, "watch", "--out", "run", "--", *command, gpus=4, pid_offset=pid_offset, CUDA_VISIBLE_DEVICES="2")
+    report = gpu_callbacks.load(tmp_path / "run").report
+    assert str(report) in done.stderr and (report.device, problems(report)) == ("cuda:2", ["gpu.underused"])
+    assert f"the host is {host}" in report.findings[0].detail
+    assert report.findings[0].evidence["gpu_util_pct"] == pytest.approx(20, abs=5)
+    assert finding(report, "gpu.unused").evidence["idle_gpus"] == [0, 1, 3]
+
+
+def test_watch_says_that_a_command_never_touched_the_gpu(shell, on_gpu):
+    assert "cpu.not-selected" in shell(*on_gpu, *GPUDIAG, "watch", "--", "sleep", "1").stderr
+
+
+def test_watch_names_the_process_that_left_no_memory(gpu):
+    def job():
+        from jobs import neighbour
+
+        with neighbour(mib=15000):
+            return subprocess.run([*GPUDIAG, "watch", "--", "sh", "-c", "sleep 1; exit 1"], capture_output=True, text=True).stderr
+
+    report = gpu(job)
+    assert "Another process takes the GPU's memory" in report and "cpu.not-selected" not in report

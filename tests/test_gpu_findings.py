@@ -1,0 +1,235 @@
+"""Each finding in a real fit, with a wide margin. The scoreboard has the close cases."""
+
+import time
+
+import pytest
+from helpers import FRAMEWORKS, diagnosed, finding, ids, problems
+
+from gpu_callbacks import GPUDiag
+
+SHORT = {"samples": 400, "epochs": 2}
+
+
+def source_line(location):
+    with open(location.file) as file:
+        return file.readlines()[location.line - 1].strip()
+
+
+@pytest.mark.any_gpu
+@pytest.mark.parametrize(
+    ("framework", "settings"),
+    [
+        ("loop", {"io_ms": 20}),
+        ("loop", {"reads_loss": True}),
+        ("lightning", {"gpu_ms": 120, "frozen_epochs": 2, "model": "tabular"}),
+        ("pytorch_lightning", {"reads_loss": True, "valid_samples": 48}),
+        ("fastai", {"valid_samples": 48}),
+    ],
+    ids=["hidden-wait", "item", "frozen-but-full", "lightning-item", "fastai-no-workers"],
+)
+def test_a_busy_gpu_raises_no_alarm(gpu, framework, settings):
+    report = gpu(diagnosed(framework, **{"gpu_ms": 40, **SHORT, **settings}))
+    assert (report.verdict, problems(report)) == ("healthy", [])
+    assert report.time["data"] < 0.1 * report.wall_s
+
+
+@pytest.mark.any_gpu
+@pytest.mark.parametrize(
+    ("verdict", "function", "framework", "settings"),
+    [
+        ("data.io-bound", "read_remote", "fastai", {"io_ms": 40}),
+        ("data.io-bound", "read_remote", "lightning", {"io_ms": 100, "num_workers": 2, "iterable": True}),
+        ("data.cpu-bound", "decode", "lightning", {"cpu_ms": 30, "reads_loss": True, "gpu_ms": 15}),
+        ("data.no-cores", "decode", "fastai", {"cpu_ms": 40, "num_workers": 3, "cores": 1}),
+        ("data.transfer", "copy_batch", "loop", {"wide_mib": 256}),
+        ("loop.host-code", "score_on_host", "lightning", {"host_ms": 40}),
+        ("loop.sync", "read_back", "fastai", {"syncs": 5000}),
+        ("loop.cache-clearing", "free_memory", "loop", {"collects": True}),
+        ("loop.callbacks", "upload_metrics", "fastai", {"callback_ms": 30}),
+        ("loop.callbacks", "upload_metrics", "lightning", {"callback_ms": 40}),
+        ("loop.checkpoint", "save_weights", "loop", {"checkpoint_ms": 30}),
+    ],
+)
+def test_the_cause_and_its_line(gpu, verdict, function, framework, settings):
+    report = gpu(diagnosed(framework, **{"gpu_ms": 10, **SHORT, **settings}))
+    found = report.findings[0]
+    assert (report.verdict, found.severity, found.location.function) == (verdict, "problem", function)
+    assert found.location.source == source_line(found.location)
+    assert found.speedup > 1.2
+    assert sum(report.time.values()) == pytest.approx(report.wall_s, abs=0.01)
+    assert verdict != "loop.callbacks" or "Uploader" in found.title
+
+
+@pytest.mark.any_gpu
+@pytest.mark.parametrize(
+    ("verdict", "change", "framework", "settings"),
+    [
+        ("data.worker-restart", {"persistent_workers": True}, "lightning", {"worker_start_ms": 400, "num_workers": 1, "samples": 160, "epochs": 4}),
+        ("data.worker-restart", {"num_workers": 0}, "fastai", {"worker_start_ms": 400, "num_workers": 1, "samples": 160, "epochs": 4}),
+        ("loop.validation", {}, "lightning", {"samples": 320, "valid_samples": 2400}),
+        ("loop.anomaly-mode", {}, "lightning", {"anomaly": True, "model": "transformer", "gpu_ms": 4, "samples": 320}),
+        ("gpu.small-batches", None, "loop", {"model": "tabular", "gpu_ms": 0, "samples": 12000, "batch_size": 8}),
+    ],
+)
+def test_the_cause_and_its_setting(gpu, verdict, change, framework, settings):
+    report = gpu(diagnosed(framework, **{"gpu_ms": 10, **settings}))
+    found = report.findings[0]
+    assert report.verdict == verdict and found.speedup > 1.2
+    assert found.change["batch_size"] > 8 and "optimisation" in found.fix if change is None else found.change == change
+
+
+@pytest.mark.any_gpu
+def test_a_loader_that_reads_from_afar_with_a_full_cache(gpu):
+    def job():
+        import torch
+
+        torch.empty(torch.cuda.mem_get_info()[0] // 2, dtype=torch.uint8, device="cuda")
+        return diagnosed("loop", "tabular", 3, io_ms=40, **SHORT)()
+
+    report = gpu(job)
+    slow = finding(report, "data.io-bound")
+    assert ids(report) == ["data.io-bound", "memory.cached"] and report.gpu_util_pct < 20
+    assert slow.change["num_workers"] >= 4 and slow.speedup > 3 and slow.location.function == "read_remote"
+
+
+@pytest.mark.any_gpu
+def test_two_causes_are_listed_by_their_cost(gpu):
+    report = gpu(diagnosed("loop", gpu_ms=5, io_ms=20, host_ms=45, reads_loss=True, samples=320))
+    assert problems(report) == ["loop.host-code", "data.io-bound"]
+
+
+@pytest.mark.any_gpu
+@pytest.mark.parametrize("framework", ["fastai", "lightning"])
+def test_frozen_and_unfrozen_stand_side_by_side(gpu, framework):
+    def job():
+        from jobs import Job, run
+
+        job = Job(framework, "tabular", 40, samples=720, frozen_epochs=1, io_ms=36, num_workers=1)
+        return run(job, GPUDiag()).reports
+
+    reports = gpu(job)
+    frozen, unfrozen = reports[-1].stretches
+    assert frozen.trainable_pct < 1 and frozen.gpu_util_pct < 65 and unfrozen.gpu_util_pct > 75
+    assert reports[0].verdict == "gpu.frozen-layers" and problems(reports[0]) == []
+    assert reports[0].findings[0].evidence["unfrozen"] == "measured"
+    assert "100% trainable · GPU busy" in gpu.output
+
+
+@pytest.mark.any_gpu
+@pytest.mark.parametrize(("io_ms", "verdict"), [(36, "gpu.frozen-layers"), (120, "data.io-bound")])
+def test_a_wait_leads_only_if_unfreezing_would_not_hide_it(gpu, io_ms, verdict):
+    report = gpu(diagnosed("loop", gpu_ms=40, samples=22000 // io_ms * 2, epochs=1, frozen_epochs=1, io_ms=io_ms, num_workers=1))
+    assert report.verdict == verdict and report.findings[0].change["num_workers"] > 1
+    assert verdict != "gpu.frozen-layers" or report.findings[0].evidence["unfrozen"] == "estimated"
+
+
+def test_seven_of_eight_gpus_are_idle(gpu):
+    report = gpu(diagnosed("fastai", gpu_ms=40, **SHORT), gpus=8)
+    assert report.verdict == "healthy" and sorted(ids(report)) == ["gpu.fp32", "gpu.unused"]
+    unused = finding(report, "gpu.unused")
+    assert unused.evidence["idle_gpus"] == [1, 2, 3, 4, 5, 6, 7] and "distrib_ctx" in unused.fix
+
+
+def test_mixed_precision_is_not_advised_twice(gpu):
+    def job():
+        import torch
+
+        with torch.autocast("cuda"), GPUDiag() as diag:
+            net, x = torch.nn.Linear(4096, 4096).cuda(), torch.zeros(8192, 4096, device="cuda")
+            for _ in diag.track(range(150), model=net):
+                net(x).sum().item()
+        return diag.report
+
+    report = gpu(job)
+    assert report.gpu_util_pct > 70 and ids(report) == []
+
+
+@pytest.mark.parametrize(("throttle", "slowdown", "verdict"), [(0x20, 2, "gpu.throttled"), (0x4, 1.2, "healthy")])
+def test_heat_throttles_but_the_power_cap_does_not(gpu, throttle, slowdown, verdict):
+    assert gpu(diagnosed(gpu_ms=30, **SHORT), throttle=throttle, slowdown=slowdown).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("share", "mib", "pid_offset", "title"), [(0.95, 1, 0, "time"), (0, 8000, 5000, "memory"), (0, 1, 0, None)]
+)
+def test_another_process_counts_only_if_it_takes_something(gpu, share, mib, pid_offset, title):
+    def job():
+        from jobs import neighbour
+
+        with neighbour(share, mib):
+            return diagnosed(gpu_ms=30, reads_loss=True, **SHORT)()
+
+    report = gpu(job, pid_offset=pid_offset)
+    assert problems(report) == ["gpu.shared"] * bool(title)
+    assert not title or report.findings[0].title.endswith(title)
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_utilisation_is_within_five_points_of_the_truth(gpu, framework):
+    def job():
+        import gpusim
+        from jobs import repeats_per_ms
+
+        repeats_per_ms("conv")
+        before = gpusim.counters()["busy_ns"]
+        report = diagnosed(framework, gpu_ms=25, io_ms=15, reads_loss=True, samples=640, valid_samples=64)()
+        return report, (gpusim.counters()["busy_ns"] - before) / 1e7 / report.wall_s
+
+    report, truth = gpu(job)
+    assert report.wall_s > 3 and report.gpu_util_pct == pytest.approx(truth, abs=5)
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_no_synchronisation_is_added(gpu, framework):
+    def syncs(watched):
+        import gpusim
+        from jobs import Job, run
+
+        run(Job(framework, gpu_ms=0, samples=960, valid_samples=64), GPUDiag() if watched else None)
+        return gpusim.counters()["syncs"]
+
+    assert gpu(lambda: syncs(True)) == gpu(lambda: syncs(False)) > 0
+
+
+@pytest.mark.any_gpu
+def test_a_loop_without_a_model_or_any_synchronisation(gpu):
+    def job():
+        import torch
+
+        with GPUDiag() as diag:
+            x = torch.zeros(4096, 4096, device="cuda")
+            for _ in diag.track(range(120)):
+                x @ x
+            torch.cuda.synchronize()
+        return diag.report
+
+    report = gpu(job)
+    assert (report.device, report.steps, problems(report)) == ("cuda:0", 120, [])
+    assert report.time["compute"] > 5 * report.time["other"]
+
+
+def test_a_long_fit_hears_the_diagnosis_once_and_again_when_it_changes(gpu):
+    def job():
+        import torch
+
+        from gpu_callbacks import advice
+
+        advice.FIRST_ADVICE_S, advice.STUCK_S, advice.RECENT_STEPS = 1.5, 1.0, 60
+
+        def download(step):
+            time.sleep(2.2 if step == 1 else 0.03 if step < 110 else 0)
+
+        def batches():
+            for step in range(260):
+                yield download(step)
+
+        net = torch.nn.Linear(1, 1).cuda()
+        with GPUDiag() as diag:
+            for _ in diag.track(batches(), model=net):
+                torch.cuda._sleep(2 * 10**7 if diag._monitor.timer.counts["train"] >= 110 else 1000)
+                net.weight.item()
+
+    gpu(job)
+    early = gpu.output.partition("GPUDiag  ")[0]
+    assert early.count("has given no batch") == 1 and "in download" in early.partition("so far")[0]
+    assert early.count("data.io-bound") == 1 and early.count("healthy") == 1

@@ -1,0 +1,152 @@
+"""Whatever goes wrong, training is as it would have been without us."""
+
+import errno
+import multiprocessing
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from conftest import child_environment
+from fits import EVERY_FRAMEWORK, Points, fit, learner, needs, quiet
+from helpers import unchecked
+
+import gpu_callbacks
+from gpu_callbacks.analysis.rule import RULES
+
+
+def process_state():
+    threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("gpudiag")]
+    config = multiprocessing.current_process()._config
+    return threads, sys.getswitchinterval(), sorted(config), multiprocessing.active_children()
+
+
+@pytest.mark.parametrize("framework", EVERY_FRAMEWORK)
+@pytest.mark.parametrize("error", [ValueError("mine"), KeyboardInterrupt()])
+def test_an_exception_is_unchanged_and_nothing_is_left(framework, error, tmp_path):
+    before, interrupt, diag = process_state(), signal.getsignal(signal.SIGINT), quiet()
+    with pytest.raises((type(error), SystemExit)) as caught:
+        try:
+            fit(framework, tmp_path, diag, Points(fails_at=(48, error)))
+            raise error  # older Lightning swallows Ctrl-C
+        finally:
+            signal.signal(signal.SIGINT, interrupt)
+    assert error in (caught.value, caught.value.__context__)  # Lightning exits on Ctrl-C
+    assert (diag.report.steps, diag.report.ended_by) == (6, type(error).__name__)
+    assert process_state() == before
+
+
+@needs("fastai")
+def test_a_learners_own_callback_sees_an_exception_too(tmp_path):
+    learn = learner(tmp_path, Points(fails_at=(48, ValueError("mine"))), cbs=(diag := quiet()))
+    before = process_state()
+    with pytest.raises(ValueError, match=r"^mine$"):
+        learn.fit(1)
+    assert (diag.report.steps, process_state()) == (6, before)
+    assert not [name for name, value in vars(learn).items() if type(value).__name__ == "Patch"]
+
+
+@pytest.mark.parametrize("framework", EVERY_FRAMEWORK)
+@pytest.mark.parametrize("method", [None, "fork", "spawn"])
+def test_weights_and_random_state_are_bit_identical(framework, method, tmp_path, monkeypatch):
+    def outcome(diag):
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(1)
+        if "lightning" in framework:
+            monkeypatch.setenv("PL_GLOBAL_SEED", "1")  # so that both are restored
+            monkeypatch.setenv("PL_SEED_WORKERS", "1")
+            sys.modules[framework].seed_everything(1, workers=True)
+        workers = {"num_workers": 1 if method == "spawn" else 2, "multiprocessing_context": method} if method else {}
+        net = fit(framework, tmp_path, diag, epochs=1 if method == "spawn" else 2, shuffle=True, **workers)
+        weights = [tensor.numpy().tobytes() for tensor in net.state_dict().values()]
+        return weights, torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+
+    assert outcome(quiet(out=tmp_path / "run")) == outcome(None)
+
+
+@pytest.mark.parametrize("framework", EVERY_FRAMEWORK)
+@pytest.mark.parametrize(
+    "target",
+    [
+        "record.steps.StepTimer.step_began",
+        "record.steps.StepTimer.step_ended",
+        "record.recorder.Recorder.begin_pass",
+        "record.recorder.Recorder._sample",
+        "record.stacks.StackSampler.tick",
+        "record.workers.Workers.collect",
+        "monitor.probe_cuda",
+        "monitor.describe_machine",
+    ],
+)
+def test_a_failing_part_is_told_once_and_training_finishes(framework, target, tmp_path, monkeypatch, faults):
+    monkeypatch.setattr(f"gpu_callbacks.{target}", lambda *_, **__: 1 / 0)
+    net = fit(framework, tmp_path, diag := quiet())
+    assert net[1].num_batches_tracked >= 16
+    assert len(faults()) == 1 and "ZeroDivisionError" in faults()[0]
+    assert "ZeroDivisionError" in unchecked(diag.report)["gpudiag"]
+    assert process_state()[0] == []
+
+
+@pytest.mark.parametrize("target", ["monitor.Recorder", "monitor.diagnose", "record.recorder.Recorder.facts"])
+def test_training_finishes_when_there_can_be_no_report(target, tmp_path, monkeypatch, faults):
+    monkeypatch.setattr(f"gpu_callbacks.{target}", lambda *_, **__: 1 / 0)
+    assert fit("loop", tmp_path, quiet())[1].num_batches_tracked >= 16
+    assert len(faults()) == 1 and process_state()[0] == []
+
+
+def test_a_failing_rule_costs_only_its_own_finding(tmp_path, monkeypatch, faults):
+    monkeypatch.setitem(RULES, lambda fit: 1 / 0, ("gpu.throttled",))
+    fit("loop", tmp_path, diag := quiet(), Points(120, delay_s=0.005))
+    assert diag.report.verdict == "data.io-bound" and "ZeroDivisionError" in unchecked(diag.report)["gpu.throttled"]
+    assert len(faults()) == 1
+
+
+def test_warnings_as_errors_do_not_stop_a_fit(tmp_path, faults):
+    diag = quiet(on_cpu="warn")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", gpu_callbacks.CPUFallbackWarning)
+        fit("loop", tmp_path, diag)
+    assert diag.report.steps == 16 and "[cpu." in faults()[0]
+
+
+@pytest.mark.parametrize("trouble", ["unwritable", "removed", "full"])
+def test_trouble_with_the_folder_keeps_the_record_in_memory(trouble, tmp_path, monkeypatch, faults):
+    def no_space(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "file").touch()
+    out = tmp_path / ("file/run" if trouble == "unwritable" else "run")
+    with quiet(out=out) as diag:
+        for step in diag.track(range(20)):
+            while step == 10 and trouble != "unwritable" and not (out / "run.json").exists():
+                time.sleep(0.01)
+            if step == 10 and trouble == "removed":
+                time.sleep(0.3)
+                shutil.rmtree(out)
+            elif step == 10 and trouble == "full":
+                monkeypatch.setattr("os.replace", no_space)
+    monkeypatch.undo()
+    assert len(faults()) == 1 and "writing the run failed" in unchecked(diag.report)["gpudiag"]
+    assert gpu_callbacks.load(diag.save(tmp_path / "elsewhere")).report.steps == 20
+
+
+def test_a_killed_run_loads_with_at_most_five_seconds_missing(tmp_path):
+    code = """
+import time, gpu_callbacks
+with gpu_callbacks.GPUDiag(out="run", on_cpu="ignore", verbose=False) as diag:
+    for step in diag.track(range(10**6)):
+        time.sleep(0.01)
+        print(time.time(), flush=True)
+"""
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, env=child_environment(TMPDIR=tmp_path), stdout=subprocess.PIPE) as process:
+        ends = [float(process.stdout.readline()) for _ in range(700)]
+        process.kill()
+    steps = gpu_callbacks.load(tmp_path / "run").steps
+    assert steps.step.tolist() == list(range(len(steps))) and ends[-1] - ends[min(len(steps), 700) - 1] < 5
