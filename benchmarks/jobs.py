@@ -276,7 +276,10 @@ def make_learner(job, net, folder, **settings):
     settings_of_loaders = {"bs": job.batch_size, "num_workers": job.num_workers, "pin_memory": job.pin_memory}
     if job.worker_start_ms:
         settings_of_loaders["wif"] = partial(open_archive, job.worker_start_ms)
-    loaders = [DataLoader(Samples(job, size), **settings_of_loaders if size else {"bs": 1}) for size in (job.samples, job.valid_samples)]
+    loaders = [
+        DataLoader(Samples(job, size), **settings_of_loaders if size else {"bs": 1})
+        for size in (job.samples, job.valid_samples)
+    ]
     dls = DataLoaders(*loaders, device=torch.device(job.device))
     return Learner(dls, net, nn.CrossEntropyLoss(), opt_func=SGD, path=folder, **settings)
 
@@ -295,7 +298,9 @@ def fit_fastai(job, net, faults, diag):
             faults.in_step(net, output)
         return nn.functional.cross_entropy(output, y)
 
-    learn = make_learner(job, net, faults.folder, splitter=lambda net: [list(net.body.parameters()), list(net.head.parameters())])
+    learn = make_learner(
+        job, net, faults.folder, splitter=lambda net: [list(net.body.parameters()), list(net.head.parameters())]
+    )
     learn.loss_func = loss
     callbacks = [*[diag] * bool(diag), *[Uploader()] * bool(job.callback_ms)]
     callbacks += [GradientAccumulation(job.accumulate * job.batch_size)] * (job.accumulate > 1)

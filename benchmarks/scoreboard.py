@@ -75,9 +75,23 @@ CASES = [
     cpu_bound("data.no-cores", "loop", "conv", cpu_ms=35, gpu_ms=10, num_workers=4, cores=1),
     cpu_bound("data.no-cores", "lightning", "tabular", cpu_ms=60, gpu_ms=10, num_workers=2, cores=2),
     cpu_bound("data.no-cores", "fastai", "conv", cpu_ms=30, gpu_ms=12, num_workers=3, cores=1),
-    planted("data.worker-restart", None, "loop", "conv", {"worker_start_ms": 400}, num_workers=2, samples=240, epochs=6),
-    planted("data.worker-restart", None, "lightning", "tabular", {"worker_start_ms": 250}, num_workers=2, samples=240, valid_samples=48, epochs=5),
-    planted("data.worker-restart", None, "fastai", "conv", {"worker_start_ms": 400}, num_workers=1, samples=240, epochs=6),
+    planted(
+        "data.worker-restart", None, "loop", "conv", {"worker_start_ms": 400}, num_workers=2, samples=240, epochs=6
+    ),
+    planted(
+        "data.worker-restart",
+        None,
+        "lightning",
+        "tabular",
+        {"worker_start_ms": 250},
+        num_workers=2,
+        samples=240,
+        valid_samples=48,
+        epochs=5,
+    ),
+    planted(
+        "data.worker-restart", None, "fastai", "conv", {"worker_start_ms": 400}, num_workers=1, samples=240, epochs=6
+    ),
     planted("data.transfer", "copy_batch", "loop", "conv", {"wide_mib": 192}, gpu_ms=12, reads_loss=True),
     planted("data.transfer", None, "lightning", "tabular", {"wide_mib": 192}, gpu_ms=12),
     planted("loop.host-code", "score_on_host", "loop", "conv", {"host_ms": 45}, samples=640),
@@ -101,8 +115,16 @@ CASES = [
     Case("gpu.small-batches", Job("fastai", "tabular", **{**SMALL, "samples": 4000})),
     planted("gpu.shared", None, "loop", "conv", {"neighbour_share": 0.95}, reads_loss=True),
     planted("memory.growth", None, "lightning", "conv", {"leak_mib": 16}, epochs=2),
-    Case("gpu.frozen-layers", Job("lightning", "conv", gpu_ms=36, frozen_epochs=2, io_ms=30, num_workers=1), "read_remote"),
-    Case("gpu.frozen-layers", Job("fastai", "tabular", gpu_ms=36, frozen_epochs=2, io_ms=60, num_workers=2), "read_remote"),
+    Case(
+        "gpu.frozen-layers",
+        Job("lightning", "conv", gpu_ms=36, frozen_epochs=2, io_ms=30, num_workers=1),
+        "read_remote",
+    ),
+    Case(
+        "gpu.frozen-layers",
+        Job("fastai", "tabular", gpu_ms=36, frozen_epochs=2, io_ms=60, num_workers=2),
+        "read_remote",
+    ),
     # Two faults: the costlier is the verdict.
     io_bound("loop", "conv", io_ms=50, host_ms=15, reads_loss=True, samples=480),
     planted("loop.host-code", "score_on_host", "fastai", "conv", {"host_ms": 50}, io_ms=15, samples=480),
@@ -188,7 +210,10 @@ def main():
             rows.append(row := score(case, options.out and options.out / name_of(case)))
             wrong = row["verdict"] != row["expected"] or (row["expected"] == "healthy" and row["problems"])
             gains = f"predicted {row['predicted']}, measured {row['measured']}" if row["predicted"] else ""
-            print(f"{row['job']:50} {'WRONG ' * bool(wrong)}{row['verdict']:20} {row['function'] or '':15} {gains} {row['change'] or ''}", flush=True)
+            print(
+                f"{row['job']:50} {'WRONG ' * bool(wrong)}{row['verdict']:20} {row['function'] or '':15} {gains} {row['change'] or ''}",
+                flush=True,
+            )
     total = summarise(rows)
     print("\n".join(f"{name:26}{value}" for name, value in total.items()))
     if options.out:

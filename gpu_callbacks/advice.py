@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import inf
 from time import perf_counter
 
 from gpu_callbacks.analysis.diagnose import diagnose
@@ -19,7 +20,7 @@ MEMORY_ALARM_SHARE = 0.05  # of the card: a rise this large is looked at without
 class Adviser:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._due_s, self._memory_seen = FIRST_ADVICE_S, float("nan")
+        self._due_s, self._memory_seen = FIRST_ADVICE_S, inf
         self._verdict = "inconclusive"
         self._told_of_growth = False
         self._told_of_fetch: float | None = None
@@ -30,12 +31,12 @@ class Adviser:
             self._told_of_fetch = since
             say(f"\n{stuck_text(perf_counter() - since, self._recorder.waiting_at())}")
         if timer.counts["train"] >= FIRST_ADVICE_STEPS:
-            due = recording.now() >= self._due_s
-            rise = timer.memory[0] - self._memory_seen
-            if due or rise != rise or rise > MEMORY_ALARM_SHARE * (recording.fit.card.memory_mib or rise):
-                self._memory_seen = timer.memory[0]
-                if due or (recording.fit.on_cuda and not self._told_of_growth):
-                    self._advise(due)
+            due, allocated = recording.now() >= self._due_s, timer.memory[0]
+            self._memory_seen = min(allocated, self._memory_seen)
+            rising = allocated - self._memory_seen > MEMORY_ALARM_SHARE * (recording.fit.card.memory_mib or inf)
+            if due or (rising and not self._told_of_growth):
+                self._memory_seen = allocated
+                self._advise(due)
         return 0.5
 
     def _advise(self, due: bool) -> None:

@@ -89,9 +89,12 @@ class Monitor:
         ticks = {"watching for the end of the fit": self._watch}
         if self.fit.rank == 0 and self._settings.verbose:
             ticks["early diagnosis"] = Adviser(self._recorder).tick
-        if self.fit.rank == 0 and self._settings.out:
-            self._autosave = Autosave(self._settings.out, self.recording, self._recorder.facts)
+        self._begin_saving(self._recorder.facts)
         self._tickers = [Ticker(part, faults, tick) for part, tick in ticks.items()]
+
+    def _begin_saving(self, facts: Callable[[], Fit]) -> None:
+        if self.fit.rank == 0 and self._settings.out and not self._autosave:
+            self._autosave = Autosave(self._settings.out, self.recording, facts)
 
     def _check(self, device: str | None, chose_cpu: bool = False, asked_before: bool = False) -> str | None:
         with contained(self.fit.faults, "the check for a CPU fallback"):
@@ -164,6 +167,7 @@ class Monitor:
         if self._exchange:
             with contained(faults, "gathering the other ranks"):
                 self._exchange.finish(self.recording, failed=error is not None)
+        self._begin_saving(lambda: fit)  # a fit that never started is recorded too
         if self._autosave:
             self._autosave.finish()
         if self._settings.verbose and fit.rank == 0 and not isinstance(error, CPUFallbackError):

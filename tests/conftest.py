@@ -25,6 +25,14 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "any_gpu: needs no setting of the simulator, so it also runs on a real card")
+    config.addinivalue_line("markers", "gpu: set on every test that uses the simulator")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "on_gpu" in item.fixturenames:
+            item.add_marker("gpu")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -45,7 +53,9 @@ def contained_faults_fail_the_test(request, caplog):
 @pytest.fixture
 def faults(caplog):
     """For tests that provoke a fault: gives what has been told so far."""
-    return lambda: [r.getMessage() for r in caplog.records if r.name == "gpu_callbacks" and r.levelno >= logging.WARNING]
+    return lambda: [
+        r.getMessage() for r in caplog.records if r.name == "gpu_callbacks" and r.levelno >= logging.WARNING
+    ]
 
 
 def why_no_simulator():
@@ -137,7 +147,12 @@ def shell(tmp_path):
 
     def run(*command, timeout=JOB_TIMEOUT_S, **settings):
         done = subprocess.run(
-            list(map(str, command)), cwd=tmp_path, env=child_environment(**settings), capture_output=True, text=True, timeout=timeout
+            list(map(str, command)),
+            cwd=tmp_path,
+            env=child_environment(**settings),
+            capture_output=True,
+            text=True,
+            timeout=timeout,
         )
         print(done.stdout[-3000:], done.stderr[-3000:])
         assert "training is not affected" not in done.stderr

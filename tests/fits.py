@@ -17,7 +17,10 @@ def needs(package):
     return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"{package} is not installed")
 
 
-LIGHTNINGS = [pytest.param("lightning.pytorch", marks=needs("lightning")), pytest.param("pytorch_lightning", marks=needs("pytorch_lightning"))]
+LIGHTNINGS = [
+    pytest.param("lightning.pytorch", marks=needs("lightning")),
+    pytest.param("pytorch_lightning", marks=needs("pytorch_lightning")),
+]
 EVERY_FRAMEWORK = ["loop", pytest.param("fastai", marks=needs("fastai")), LIGHTNINGS[0]]
 
 
@@ -78,7 +81,9 @@ def module(package="lightning.pytorch", net=None):
 def trainer(folder, diag, package="lightning.pytorch", **arguments):
     defaults = {"accelerator": "cpu", "max_epochs": 2, "enable_progress_bar": False, "enable_model_summary": False}
     callbacks = [*[diag] * bool(diag), *arguments.pop("callbacks", [])]
-    return importlib.import_module(package).Trainer(default_root_dir=folder, callbacks=callbacks, **{**defaults, **arguments})
+    return importlib.import_module(package).Trainer(
+        default_root_dir=folder, callbacks=callbacks, **{**defaults, **arguments}
+    )
 
 
 def fit(framework, folder, diag, data=None, net=None, epochs=2, **loader):

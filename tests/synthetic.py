@@ -7,17 +7,47 @@ from gpu_callbacks.data import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
 from gpu_callbacks.facts import Cuda, Fit, Gpu, Loader, Machine, Model, Site
 
 
-def steady_run(steps=200, data_ms=0.0, gpu_ms=20.0, host_ms=None, loader=None, cores=8, sites=(), columns=None, samples=None, **facts):
+def steady_run(
+    steps=200,
+    data_ms=0.0,
+    gpu_ms=20.0,
+    host_ms=None,
+    loader=None,
+    cores=8,
+    sites=(),
+    columns=None,
+    samples=None,
+    **facts,
+):
     """Every step waits for its batch, then runs on the GPU, and nothing overlaps."""
     loader, host_ms = loader or Loader(0, 32, start_method="fork"), host_ms or gpu_ms
     ends, util = np.arange(1, steps + 1) * (data_ms + host_ms) / 1000, 100 * gpu_ms / (data_ms + host_ms)
     times = {"data_ms": data_ms, "gap_ms": data_ms, "compute_ms": host_ms, "host_ms": host_ms, "other_ms": 0}
     memory = {"mem_allocated_mib": 500, "mem_reserved_mib": 900, "mem_used_mib": 1300, "mem_total_mib": 16000}
-    rows = {"step": np.arange(steps), "batch": np.arange(steps), "time_s": ends, "stage": "train", "batch_size": loader.batch_size}
-    rows |= {**times, **memory, "gpu_util_pct": util, "trainable_pct": 100, "num_workers": loader.num_workers, "cpu_pct": 20}
+    rows = {
+        "step": np.arange(steps),
+        "batch": np.arange(steps),
+        "time_s": ends,
+        "stage": "train",
+        "batch_size": loader.batch_size,
+    }
+    rows |= {
+        **times,
+        **memory,
+        "gpu_util_pct": util,
+        "trainable_pct": 100,
+        "num_workers": loader.num_workers,
+        "cpu_pct": 20,
+    }
     rows |= {"loader_cpu_pct": 5, "loader_runqueue_pct": 0, "rank": facts.get("rank", 0), **(columns or {})}
     readings = {"time_s": np.arange(0.1, ends[-1], 0.1), "gpu": 0, "gpu_util_pct": util, "rank": facts.get("rank", 0)}
-    readings |= {"mem_used_mib": 1300, "mem_total_mib": 16000, "throttle_bits": 0, "other_processes": 0, **(samples or {})}
+    readings |= {
+        "mem_used_mib": 1300,
+        "mem_total_mib": 16000,
+        "throttle_bits": 0,
+        "other_processes": 0,
+        **(samples or {}),
+    }
     defaults = {
         "device": "cuda:0",
         "gpu": 0,
@@ -30,7 +60,8 @@ def steady_run(steps=200, data_ms=0.0, gpu_ms=20.0, host_ms=None, loader=None, c
         "cuda": Cuda(device_count=1),
         "model": Model(1000, "float32", 100.0, reduced_precision=True),
         "loaders": {"train": loader},
-        "sites": list(sites) or [Site(activity="torch", seconds=ends[-1] / 10), Site(activity="sync", seconds=ends[-1])],
+        "sites": list(sites)
+        or [Site(activity="torch", seconds=ends[-1] / 10), Site(activity="sync", seconds=ends[-1])],
     }
     return RunData([Fit(**{**defaults, **facts})], table(STEP_COLUMNS, rows), table(SAMPLE_COLUMNS, readings))
 

@@ -24,7 +24,19 @@ loader_runqueue_pct"""
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"out": 3}, {"out": ""}, {"on_cpu": "stop"}, {"verbose": "no"}, {"log": None}, {"ignore": ["gpu.unsued"]}, {"ignore": 1}, {"interval": 0}, {"interval": "1"}, {"interval": float("nan")}, {"outt": "run"}],
+    [
+        {"out": 3},
+        {"out": ""},
+        {"on_cpu": "stop"},
+        {"verbose": "no"},
+        {"log": None},
+        {"ignore": ["gpu.unsued"]},
+        {"ignore": 1},
+        {"interval": 0},
+        {"interval": "1"},
+        {"interval": float("nan")},
+        {"outt": "run"},
+    ],
 )
 def test_a_wrong_argument_is_named_at_construction(wrong):
     with pytest.raises((TypeError, ValueError), match=next(iter(wrong))):
@@ -69,7 +81,15 @@ def test_a_folder_and_a_csv_give_what_the_live_run_gave(framework, tmp_path):
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_the_line_is_found_inside_workers(method, tmp_path):
-    fit("loop", tmp_path, diag := quiet(), Points(400, delay_s=0.012 if method == "spawn" else 0.004), epochs=1, num_workers=1, multiprocessing_context=method)
+    fit(
+        "loop",
+        tmp_path,
+        diag := quiet(),
+        Points(400, delay_s=0.012 if method == "spawn" else 0.004),
+        epochs=1,
+        num_workers=1,
+        multiprocessing_context=method,
+    )
     assert finding(diag.report, "data.io-bound").location.source == "time.sleep(self.delay_s)"
 
 

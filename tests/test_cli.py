@@ -109,7 +109,18 @@ for _ in range(50):
 def test_watch_follows_a_tree_of_processes(shell, on_gpu, tmp_path, host, pid_offset):
     (tmp_path / "work.py").write_text(WORK)
     command = ("sh", "-c", f"{sys.executable} work.py {host}; true")
-    done = shell(*on_gpu, *GPUDIAG, "watch", "--out", "run", "--", *command, gpus=4, pid_offset=pid_offset, CUDA_VISIBLE_DEVICES="2")
+    done = shell(
+        *on_gpu,
+        *GPUDIAG,
+        "watch",
+        "--out",
+        "run",
+        "--",
+        *command,
+        gpus=4,
+        pid_offset=pid_offset,
+        CUDA_VISIBLE_DEVICES="2",
+    )
     report = gpu_callbacks.load(tmp_path / "run").report
     assert str(report) in done.stderr and (report.device, problems(report)) == ("cuda:2", ["gpu.underused"])
     assert f"the host is {host}" in report.findings[0].detail
@@ -126,7 +137,9 @@ def test_watch_names_the_process_that_left_no_memory(gpu):
         from jobs import neighbour
 
         with neighbour(mib=15000):
-            return subprocess.run([*GPUDIAG, "watch", "--", "sh", "-c", "sleep 1; exit 1"], capture_output=True, text=True).stderr
+            return subprocess.run(
+                [*GPUDIAG, "watch", "--", "sh", "-c", "sleep 1; exit 1"], capture_output=True, text=True
+            ).stderr
 
     report = gpu(job)
     assert "Another process takes the GPU's memory" in report and "cpu.not-selected" not in report

@@ -10,14 +10,25 @@ from helpers import problems, unchecked
 import gpu_callbacks
 
 SCRIPT = TESTS / "distributed_fit.py"
-TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+TORCHRUN = (
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+)
 
 
 def assert_rank_one_is_blamed(folder, output, cause, function):
     run = gpu_callbacks.load(folder / "run")
     straggler = run.report.findings[0]
     assert problems(run.report) == ["ranks.straggler"]
-    assert (straggler.evidence["rank"], straggler.evidence["cause"], straggler.location.function) == (1, cause, function)
+    assert (straggler.evidence["rank"], straggler.evidence["cause"], straggler.location.function) == (
+        1,
+        cause,
+        function,
+    )
     assert run.steps[run.steps.stage == "train"].groupby("rank").size().tolist() == [40, 40]
     assert output.count("GPUDiag  ") == output.count("GPUDiag: training on") == 1 and "Rank 1 keeps" in output
 
@@ -49,9 +60,23 @@ def on_two_nodes(tmp_path, fault):
     nodes = []
     for rank in range(2):
         (folder := tmp_path / f"node{rank}").mkdir()
-        settings = {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        settings = {
+            "RANK": rank,
+            "WORLD_SIZE": 2,
+            "LOCAL_WORLD_SIZE": 1,
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": port,
+        }
         environment = child_environment(**settings, TMPDIR=folder)
-        nodes.append(subprocess.Popen([sys.executable, SCRIPT, "loop", "-", fault], cwd=folder, env=environment, stdout=subprocess.PIPE, text=True))
+        nodes.append(
+            subprocess.Popen(
+                [sys.executable, SCRIPT, "loop", "-", fault],
+                cwd=folder,
+                env=environment,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+        )
     try:
         return next(iter([node.communicate(timeout=120)[0] for node in nodes]))
     finally:

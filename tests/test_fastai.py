@@ -60,14 +60,18 @@ def test_an_export_loads_where_we_are_not_installed(tmp_path, shell, in_mid_fit)
 
     class Exports(Callback):
         def after_validate(self):
-            with self.learn.removed_cbs([self]):
-                self.learn.export()
+            with (learn := self.learn).removed_cbs([self]):
+                learn.export()
 
     learn.fit(1, cbs=[Exports()] * in_mid_fit)
     if not in_mid_fit:
         learn.export()
-    code = "import sys, torch; sys.modules['gpu_callbacks'] = None; learn = torch.load('export.pkl', weights_only=False)"
-    assert shell(sys.executable, "-c", f"{code}; learn('before_epoch'); print(learn.model.out_features)").stdout.endswith("2\n")
+    code = (
+        "import sys, torch; sys.modules['gpu_callbacks'] = None; learn = torch.load('export.pkl', weights_only=False)"
+    )
+    assert shell(
+        sys.executable, "-c", f"{code}; learn('before_epoch'); print(learn.model.out_features)"
+    ).stdout.endswith("2\n")
 
 
 def test_a_copied_learner_has_its_own_callback(tmp_path):

@@ -31,13 +31,15 @@ def fit_as_users_do(framework, cause=None, **arguments):
     if framework == "lightning":
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # as importing it does
     if cause == "cpu.cpu-build":
-        torch.version.cuda, torch.cuda.is_available = None, lambda: False
+        torch.version.cuda, torch.cuda.is_available, torch.cuda.device_count = None, lambda: False, lambda: 0
     events, error, diag = [], None, GPUDiag(**arguments)
     warnings.showwarning = lambda message, kind, *_: events.append(str(message)) if kind is CPUFallbackWarning else None
     jobs.read_remote = lambda ms: events.append("loaded")
     on_gpu = cause != "cpu.not-selected" and (framework == "lightning" or torch.cuda.is_available())
     try:
-        jobs.run(jobs.Job(framework, "tabular", 0, samples=32, epochs=1, io_ms=1, device="cuda" if on_gpu else "cpu"), diag)
+        jobs.run(
+            jobs.Job(framework, "tabular", 0, samples=32, epochs=1, io_ms=1, device="cuda" if on_gpu else "cpu"), diag
+        )
     except Exception as raised:
         error = type(raised)
     return events, error, diag.report.verdict
@@ -50,7 +52,9 @@ def test_each_cause_is_named_before_any_data_is_loaded(gpu, framework, cause):
     assert cause in events[0] and "Fix: " in events[0]
     assert set(events[1:]) <= {"loaded"}
     assert verdict == cause
-    crashes_by_itself = cause == "cpu.unsupported-gpu" or (framework == "lightning" and cause in ("cpu.old-driver", "cpu.broken-driver"))
+    crashes_by_itself = cause == "cpu.unsupported-gpu" or (
+        framework == "lightning" and cause in ("cpu.old-driver", "cpu.broken-driver")
+    )
     assert (error is not None) == crashes_by_itself
 
 
@@ -78,7 +82,13 @@ def test_choosing_the_cpu_where_there_is_no_gpu_is_no_fault(gpu):
 
 
 def test_every_fit_warns_even_when_quiet(gpu):
-    gpu(lambda: [diagnosed("loop", "tabular", samples=16, device="cpu", diag={"verbose": False})() for _ in range(2)] and None, gpus=0)
+    gpu(
+        lambda: (
+            [diagnosed("loop", "tabular", samples=16, device="cpu", diag={"verbose": False})() for _ in range(2)]
+            and None
+        ),
+        gpus=0,
+    )
     assert gpu.output.count("CPUFallbackWarning: [cpu.no-gpu]") == 2
     assert "GPUDiag  " not in gpu.output
 
@@ -124,7 +134,10 @@ def test_checking_and_cpu_fits_leave_cuda_unstarted(gpu):
     assert gpu(job) == (("healthy", "cpu.not-selected"), False, 0)
 
 
-@pytest.mark.parametrize(("settings", "status", "verdict"), [({}, 0, "healthy"), ({"nvml_fail": "Init=18", "init_error": 803}, 1, "cpu.broken-driver")])
+@pytest.mark.parametrize(
+    ("settings", "status", "verdict"),
+    [({}, 0, "healthy"), ({"nvml_fail": "Init=18", "init_error": 803}, 1, "cpu.broken-driver")],
+)
 def test_the_check_command(shell, on_gpu, settings, status, verdict):
     done = shell(*on_gpu, *GPUDIAG, "check", "--json", **settings)
     assert (done.returncode, json.loads(done.stdout)["verdict"]) == (status, verdict)

@@ -14,7 +14,12 @@ SLOW_LOADER = {"gpu_ms": 10, "io_ms": 40, "samples": 320}
 
 @pytest.mark.parametrize(
     "settings",
-    [{"nvml_fail": "Init=12"}, {"nvml_fail": "UtilizationRates=3,Processes=4"}, {"nvml_fail": "ByUUID=6"}, {"nvml_delay_ms": 3000}],
+    [
+        {"nvml_fail": "Init=12"},
+        {"nvml_fail": "UtilizationRates=3,Processes=4"},
+        {"nvml_fail": "ByUUID=6"},
+        {"nvml_delay_ms": 3000},
+    ],
     ids=["absent", "mig", "mig-uuid", "slow"],
 )
 def test_without_utilisation_it_is_unknown_and_the_loader_is_still_diagnosed(gpu, settings):
@@ -78,7 +83,12 @@ def test_in_a_container_with_reordered_cards_we_find_ourselves_and_our_card(gpu)
 def test_the_queries_that_real_cards_refuse(gpu, card):
     if not (path := SHARED_DATA / f"devices/{card}.xml").exists():
         pytest.skip("the shared recordings are absent")
-    elements = {"gpu_util": "UtilizationRates", "power_draw": "PowerUsage", "gpu_temp": "Temperature", "sm_clock": "ClockInfo"}
+    elements = {
+        "gpu_util": "UtilizationRates",
+        "power_draw": "PowerUsage",
+        "gpu_temp": "Temperature",
+        "sm_clock": "ClockInfo",
+    }
     device = ElementTree.parse(path).find("gpu")
     refused = [query for tag, query in elements.items() if device.findtext(f".//{tag}", "N/A") == "N/A"]
 
@@ -86,7 +96,9 @@ def test_the_queries_that_real_cards_refuse(gpu, card):
         diagnosed(gpu_ms=30, samples=320)()
         return gpu_callbacks.last().report, gpu_callbacks.last().samples
 
-    report, samples = gpu(job, name=device.findtext("product_name"), nvml_fail=",".join(f"{query}=3" for query in refused))
+    report, samples = gpu(
+        job, name=device.findtext("product_name"), nvml_fail=",".join(f"{query}=3" for query in refused)
+    )
     assert report.verdict == "healthy" and report.device_name == device.findtext("product_name")
     assert (report.gpu_util_pct is None) == ("UtilizationRates" in refused)
     assert samples.power_w.isna().all() == ("PowerUsage" in refused) and samples.mem_used_mib.notna().any()

@@ -64,8 +64,18 @@ def test_the_cause_and_its_line(gpu, verdict, function, framework, settings):
 @pytest.mark.parametrize(
     ("verdict", "change", "framework", "settings"),
     [
-        ("data.worker-restart", {"persistent_workers": True}, "lightning", {"worker_start_ms": 400, "num_workers": 1, "samples": 160, "epochs": 4}),
-        ("data.worker-restart", {"num_workers": 0}, "fastai", {"worker_start_ms": 400, "num_workers": 1, "samples": 160, "epochs": 4}),
+        (
+            "data.worker-restart",
+            {"persistent_workers": True},
+            "lightning",
+            {"worker_start_ms": 400, "num_workers": 1, "samples": 160, "epochs": 4},
+        ),
+        (
+            "data.worker-restart",
+            {"num_workers": 0},
+            "fastai",
+            {"worker_start_ms": 400, "num_workers": 1, "samples": 160, "epochs": 4},
+        ),
         ("loop.validation", {}, "lightning", {"samples": 320, "valid_samples": 2400}),
         ("loop.anomaly-mode", {}, "lightning", {"anomaly": True, "model": "transformer", "gpu_ms": 4, "samples": 320}),
         ("gpu.small-batches", None, "loop", {"model": "tabular", "gpu_ms": 0, "samples": 12000, "batch_size": 8}),
@@ -118,7 +128,9 @@ def test_frozen_and_unfrozen_stand_side_by_side(gpu, framework):
 @pytest.mark.any_gpu
 @pytest.mark.parametrize(("io_ms", "verdict"), [(36, "gpu.frozen-layers"), (120, "data.io-bound")])
 def test_a_wait_leads_only_if_unfreezing_would_not_hide_it(gpu, io_ms, verdict):
-    report = gpu(diagnosed("loop", gpu_ms=40, samples=22000 // io_ms * 2, epochs=1, frozen_epochs=1, io_ms=io_ms, num_workers=1))
+    report = gpu(
+        diagnosed("loop", gpu_ms=40, samples=22000 // io_ms * 2, epochs=1, frozen_epochs=1, io_ms=io_ms, num_workers=1)
+    )
     assert report.verdict == verdict and report.findings[0].change["num_workers"] > 1
     assert verdict != "gpu.frozen-layers" or report.findings[0].evidence["unfrozen"] == "estimated"
 
@@ -134,10 +146,11 @@ def test_mixed_precision_is_not_advised_twice(gpu):
     def job():
         import torch
 
-        with torch.autocast("cuda"), GPUDiag() as diag:
+        with GPUDiag() as diag:
             net, x = torch.nn.Linear(4096, 4096).cuda(), torch.zeros(8192, 4096, device="cuda")
             for _ in diag.track(range(150), model=net):
-                net(x).sum().item()
+                with torch.autocast("cuda"):
+                    net(x).sum().item()
         return diag.report
 
     report = gpu(job)
@@ -172,7 +185,7 @@ def test_utilisation_is_within_five_points_of_the_truth(gpu, framework):
 
         repeats_per_ms("conv")
         before = gpusim.counters()["busy_ns"]
-        report = diagnosed(framework, gpu_ms=25, io_ms=15, reads_loss=True, samples=640, valid_samples=64)()
+        report = diagnosed(framework, gpu_ms=25, io_ms=25, reads_loss=True, samples=880, valid_samples=64)()
         return report, (gpusim.counters()["busy_ns"] - before) / 1e7 / report.wall_s
 
     report, truth = gpu(job)

@@ -15,7 +15,9 @@ def test_metrics_reach_the_logger_only_if_asked(package, tmp_path):
     for log in (True, False):
         logger = importlib.import_module(package).loggers.CSVLogger(tmp_path / str(log))
         logger.log_metrics({"mine": 1.0}, 0)
-        trainer(tmp_path, quiet(log=log), package, logger=logger).fit(module(package), DataLoader(Points(delay_s=0.004), 8))
+        trainer(tmp_path, quiet(log=log), package, logger=logger).fit(
+            module(package), DataLoader(Points(delay_s=0.004), 8)
+        )
         columns[log] = set(pd.read_csv(f"{logger.log_dir}/metrics.csv"))
     assert columns[True] - columns[False] == {"gpudiag/cpu_pct"}
 
@@ -24,7 +26,9 @@ def test_resuming_and_checkpoints_free_of_us(package, tmp_path):
     (first := trainer(tmp_path, quiet(), package, max_epochs=1)).fit(module(package), DataLoader(Points(), 8))
     checkpoint = first.checkpoint_callback.best_model_path
     assert not any("GPUDiag" in key for key in torch.load(checkpoint, weights_only=False)["callbacks"])
-    trainer(tmp_path, diag := quiet(), package, max_epochs=3).fit(module(package), DataLoader(Points(), 8), ckpt_path=checkpoint)
+    trainer(tmp_path, diag := quiet(), package, max_epochs=3).fit(
+        module(package), DataLoader(Points(), 8), ckpt_path=checkpoint
+    )
     assert diag.epochs.epoch.tolist() == [1, 2] and diag.report.steps == 16
 
 
@@ -59,10 +63,16 @@ def test_only_fits_are_reported_on(package, tmp_path):
     assert [report.steps for report in diag.reports] == [16]
 
 
-def test_the_users_profiler_still_profiles(package, tmp_path):
+def test_the_users_profiler_still_profiles_and_no_patch_is_left(package, tmp_path):
     (runs := trainer(tmp_path, quiet(), package, profiler="simple")).fit(module(package), DataLoader(Points(), 8))
     assert len(runs.profiler.recorded_durations["run_training_batch"]) == 16
-    assert "start" not in vars(runs.profiler) and "batch_to_device" not in vars(runs.strategy)
+    loop = runs.fit_loop.epoch_loop
+    assert not [
+        value
+        for owner in (loop, loop.val_loop, runs.strategy)
+        for value in vars(owner).values()
+        if type(value).__name__ == "Patch"
+    ]
 
 
 def test_compiling_gains_no_graph_break(package, tmp_path):
@@ -70,7 +80,9 @@ def test_compiling_gains_no_graph_break(package, tmp_path):
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
         trainer(tmp_path, diag, package).fit(torch.compile(module(package), backend="eager"), DataLoader(Points(), 8))
-        return sum(torch._dynamo.utils.counters["graph_break"].values()), torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        return sum(torch._dynamo.utils.counters["graph_break"].values()), torch._dynamo.utils.counters["stats"][
+            "unique_graphs"
+        ]
 
     without = compiled_fit(None)
     assert compiled_fit(quiet()) == without and without[1] > 0
@@ -84,7 +96,11 @@ from {package}.demos.boring_classes import BoringModel
 LightningCLI(BoringModel)
 print(sorted({{"fastai", "lightning", "pytorch_lightning"}} & set(sys.modules)))
 """)
-    arguments = ["--trainer.callbacks=gpu_callbacks.lightning.GPUDiag", "--trainer.callbacks.out=run", "--trainer.callbacks.ignore=[cpu]"]
+    arguments = [
+        "--trainer.callbacks=gpu_callbacks.lightning.GPUDiag",
+        "--trainer.callbacks.out=run",
+        "--trainer.callbacks.ignore=[cpu]",
+    ]
     done = shell(sys.executable, "train.py", "fit", "--trainer.max_steps=6", "--trainer.accelerator=cpu", *arguments)
     assert "6 steps in" in done.stdout and done.stdout.endswith(f"['{package.partition('.')[0]}']\n")
     assert (tmp_path / "run/run.json").exists()
@@ -94,8 +110,8 @@ def test_a_subclass_keeps_its_hooks(package, tmp_path):
     class Counting(type(quiet())):
         starts = 0
 
-        def on_fit_start(self, *_):
+        def on_before_backward(self, *_):
             self.starts += 1
 
     fit(package, tmp_path, diag := Counting(on_cpu="ignore"))
-    assert (diag.starts, diag.report.steps) == (1, 16)
+    assert (diag.starts, diag.report.steps) == (16, 16)

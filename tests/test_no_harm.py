@@ -90,7 +90,7 @@ def test_a_failing_part_is_told_once_and_training_finishes(framework, target, tm
     net = fit(framework, tmp_path, diag := quiet())
     assert net[1].num_batches_tracked >= 16
     assert len(faults()) == 1 and "ZeroDivisionError" in faults()[0]
-    assert "ZeroDivisionError" in unchecked(diag.report)["gpudiag"]
+    assert any("ZeroDivisionError" in one.reason for one in diag.report.not_checked)
     assert process_state()[0] == []
 
 
@@ -145,7 +145,9 @@ with gpu_callbacks.GPUDiag(out="run", on_cpu="ignore", verbose=False) as diag:
         time.sleep(0.01)
         print(time.time(), flush=True)
 """
-    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, env=child_environment(TMPDIR=tmp_path), stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", code], cwd=tmp_path, env=child_environment(TMPDIR=tmp_path), stdout=subprocess.PIPE
+    ) as process:
         ends = [float(process.stdout.readline()) for _ in range(700)]
         process.kill()
     steps = gpu_callbacks.load(tmp_path / "run").steps

@@ -80,7 +80,9 @@ def test_a_wait_that_the_queue_hid_costs_nothing():
 def test_pinning_is_advised_only_with_workers():
     def advice(workers):
         loader = Loader(workers, 32, batch_mib=120, batch_pinned=False)
-        return finding(report_of(gpu_ms=10, host_ms=31, loader=loader, sites=[line("copy", 21), line("sync", 10)]), "data.transfer")
+        return finding(
+            report_of(gpu_ms=10, host_ms=31, loader=loader, sites=[line("copy", 21), line("sync", 10)]), "data.transfer"
+        )
 
     assert (advice(0).change, advice(4).change) == ({}, {"pin_memory": True})
 
@@ -107,7 +109,9 @@ def test_a_slow_line_that_only_waits_for_a_busy_gpu_is_not_blamed():
 
 def test_a_larger_batch_must_fit_in_memory():
     def advice(peak):
-        return report_of(steps=2000, gpu_ms=1, host_ms=10, sites=[Site(activity="torch", seconds=20)], peak_allocated_mib=peak).findings[0]
+        return report_of(
+            steps=2000, gpu_ms=1, host_ms=10, sites=[Site(activity="torch", seconds=20)], peak_allocated_mib=peak
+        ).findings[0]
 
     assert [advice(peak).change for peak in (800.0, 4000.0, 12500.0)] == [{"batch_size": 512}, {"batch_size": 128}, {}]
 
@@ -132,7 +136,9 @@ def test_what_counts_as_growth(allocated, grows):
 def test_a_neighbour_that_arrives_in_mid_fit_is_measured():
     step_ms = np.where(np.arange(200) < 100, 20.0, 40.0)
     columns = {"compute_ms": step_ms, "host_ms": step_ms, "time_s": step_ms.cumsum() / 1000}
-    report = report_of(gpu_ms=30, columns=columns, samples={"other_processes": (np.arange(0.1, 6, 0.1) > 2).astype(int)})
+    report = report_of(
+        gpu_ms=30, columns=columns, samples={"other_processes": (np.arange(0.1, 6, 0.1) > 2).astype(int)}
+    )
     assert report.verdict == "gpu.shared" and report.findings[0].speedup == pytest.approx(1.5, rel=0.05)
 
 
@@ -195,7 +201,11 @@ def test_causes_that_the_simulator_cannot_produce(where, cuda, name, advice):
 
 
 @pytest.mark.parametrize(
-    "files", [{"cpu.max": "50000 100000", "cpu.stat": "usage_usec 5"}, {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}]
+    "files",
+    [
+        {"cpu.max": "50000 100000", "cpu.stat": "usage_usec 5"},
+        {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"},
+    ],
 )
 def test_a_cgroup_limits_the_cores(tmp_path, files):
     assert Cores(tmp_path).count >= 1
@@ -205,7 +215,10 @@ def test_a_cgroup_limits_the_cores(tmp_path, files):
     assert Cores(tmp_path).count == 0.5
 
 
-@pytest.mark.parametrize(("vendor", "kind", "found"), [("0x10de", "0x030200", True), ("0x10de", "0x040300", False), ("0x8086", "0x030000", False)])
+@pytest.mark.parametrize(
+    ("vendor", "kind", "found"),
+    [("0x10de", "0x030200", True), ("0x10de", "0x040300", False), ("0x8086", "0x030000", False)],
+)
 def test_a_card_without_a_driver_shows_on_the_bus(tmp_path, vendor, kind, found):
     (device := tmp_path / "0000:01:00.0").mkdir()
     (device / "vendor").write_text(vendor + "\n")

@@ -65,7 +65,7 @@ class Diag:
             verbose: Print the opening line, the early diagnosis and the closing report.
             log: Add figures to fastai's epoch table and to Lightning's logger.
             ignore: Finding ids or families to leave out.
-            interval: Seconds between samples of the GPU and the host. By default 0.1, rising to 0.5 in a long fit.
+            interval: Seconds between samples of the GPU and the host. By default 0.2, rising to 0.5 in a long fit.
         """
         self._settings = checked(out, on_cpu, verbose, log, ignore, interval)
         self._forget()

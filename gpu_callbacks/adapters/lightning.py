@@ -1,9 +1,10 @@
-"""Lightning. No hook marks the edges of the fetch, so a fit listens to its profiler and to `batch_to_device`."""
+"""Lightning. No hook marks the edges of the fetch, so a fit wraps the loop's own methods around it."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -12,11 +13,8 @@ from gpu_callbacks.adapters.patch import Patch
 from gpu_callbacks.errors import CPUFallbackError
 
 LOG_AT_MOST_EVERY_S = 1.0
-_ACTIONS = {  # the profiler's names for them
-    "run_training_epoch": "epoch",
-    "[_TrainingEpochLoop].train_dataloader_next": "train",
-    "[_EvaluationLoop].val_next": "valid",
-}
+_LENT = ("log", "log_dict")  # methods of the model that a Trainer puts on each callback
+_UNUSED_STEP_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
 def _trainer_frame(function: str) -> FrameType | None:
@@ -26,6 +24,15 @@ def _trainer_frame(function: str) -> FrameType | None:
     ):
         frame = frame.f_back
     return frame
+
+
+def _after(hook: Callable[..., None], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    hook(*args)
+    return original(*args, **kwargs)
+
+
+def _inherited(hook: Any) -> bool:
+    return getattr(hook, "__qualname__", "").startswith("Callback.")
 
 
 class LightningHooks(Diag):
@@ -39,6 +46,9 @@ class LightningHooks(Diag):
             self._chose_accelerator = frame.f_locals.get("accelerator", "auto") != "auto"
         return getattr(super(), "state_dict")  # noqa: B009
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in _LENT}
+
     @guarded(STEPS)
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         tuning = any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
@@ -51,39 +61,41 @@ class LightningHooks(Diag):
             stage=lambda: "train" if trainer.training else "valid",
         )
         monitor.model, self._logged_s = pl_module, 0.0
-        monitor.cleanups.append(Patch(trainer.profiler, "start", self._action_began).undo)
-        monitor.cleanups.append(Patch(trainer.strategy, "batch_to_device", self._batch_arrived).undo)
+        # Lightning skips a hook that is not callable, and calling an empty one costs more than our own work.
+        unused = [name for name in _UNUSED_STEP_HOOKS if _inherited(getattr(self, name, None))]
+        vars(self).update(dict.fromkeys(unused))
+        monitor.cleanups.append(lambda: [vars(self).pop(name, None) for name in (*_LENT, *unused)])
+        loop = trainer.fit_loop.epoch_loop
+        for owner, name, hook in (
+            (loop, "run", self._epoch_began),
+            (loop, "_on_before_fetch", self._fetch_began),
+            (loop.val_loop, "_on_before_fetch", self._fetch_began),
+            (trainer.strategy, "batch_to_device", self._begin_step),
+        ):
+            monitor.cleanups.append(Patch(owner, name, partial(_after, hook)).undo)
         monitor.start(str(trainer.strategy.root_device), self._chose_accelerator, local_ranks=trainer.num_devices)
 
-    def _action_began(self, original: Callable[[str], None], action_name: str) -> None:
-        original(action_name)
-        if action_name in _ACTIONS:
-            self._fetch_began(_ACTIONS[action_name])
-
     @guarded(STEPS)
-    def _fetch_began(self, stage: str) -> None:
-        if not (monitor := self._monitor):
-            return
-        if stage == "epoch" and self in (trainer := monitor.model.trainer).callbacks:  # a tuner takes us out
-            stage = "train"
-            monitor.begin_pass(stage, trainer.current_epoch, trainer.train_dataloader, monitor.model)
-            planned = [
+    def _epoch_began(self, *args: Any) -> None:
+        """After every epoch hook, so that layers unfrozen in one are seen, and before workers are started."""
+        if (monitor := self._monitor) and self in (trainer := monitor.model.trainer).callbacks:  # a tuner takes us out
+            current = monitor.begin_pass("train", trainer.current_epoch, trainer.train_dataloader, monitor.model)
+            limits = (
                 trainer.max_steps * trainer.accumulate_grad_batches,
                 trainer.max_epochs * trainer.num_training_batches,
-            ]
-            monitor.fit.planned_steps = min((int(steps) for steps in planned if 0 < steps < float("inf")), default=None)
-        # A training_step that takes the iterator fetches within its step.
-        if (current := monitor.passes.get(stage)) and not monitor.timer.in_step:
+            )
+            monitor.fit.planned_steps = min((int(steps) for steps in limits if 0 < steps < float("inf")), default=None)
             monitor.timer.fetch_began(current)
 
-    def _batch_arrived(self, original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        self._begin_step(batch)
-        return original(batch, *args, **kwargs)
+    @guarded(STEPS)
+    def _fetch_began(self) -> None:
+        # A training_step that takes the iterator fetches within its step.
+        if (monitor := self._monitor) and not monitor.timer.in_step and (current := monitor.innermost_pass):
+            monitor.timer.fetch_began(current)
 
     @guarded(STEPS)
-    def _begin_step(self, batch: Any) -> None:
-        monitor = self._monitor
-        if monitor and not monitor.timer.in_step and (current := monitor.innermost_pass):
+    def _begin_step(self, batch: Any = None, *args: Any) -> None:
+        if (monitor := self._monitor) and not monitor.timer.in_step and (current := monitor.innermost_pass):
             monitor.timer.step_began(current, batch)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:

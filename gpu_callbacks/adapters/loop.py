@@ -17,16 +17,20 @@ Self = TypeVar("Self", bound="LoopHooks")
 
 
 class LoopHooks(Diag):
+    _in_with = False
+
     def __enter__(self: Self) -> Self:
         self._begin_loop(sys._getframe(1).f_code.co_filename)
+        self._in_with = True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._in_with = False
         self._finish(error)
 
     def track(self, loader: Iterable[T], model: Any = None, stage: Literal["train", "valid"] = "train") -> Tracked[T]:
         """The loader's own batches, timed. `model` lets us see its device and its frozen layers."""
-        if self._monitor is None:
+        if self._monitor is None and not self._in_with:  # then the fit lasts until exit
             self._begin_loop(sys._getframe(1).f_code.co_filename)
         self._start_loop(model)
         return Tracked(self, loader, "train" if str(stage).startswith("train") else "valid")

@@ -13,6 +13,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Mapping
+from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -45,6 +46,7 @@ _MARKS = {  # module or function -> activity of everything below it
 }
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 _SYNCS = {"item", "cpu", "tolist", "numpy", "synchronize", "nonzero"}
+_TELLING = {*_SYNCS, "to", "cuda", "collect"}
 _TENSOR_TESTS = ("POP_JUMP_FORWARD_IF", "TO_BOOL", *(("POP_JUMP_IF",) if sys.version_info >= (3, 12) else ()))
 _LOOPING = ("JUMP_BACKWARD", "POP_JUMP_BACKWARD", "JUMP_ABSOLUTE", "FOR_ITER", "RESUME", "YIELD_VALUE")
 
@@ -131,6 +133,7 @@ class StackReader:
         if file == self._user_file or not (installed or package in _FRAMEWORKS or package == "torch"):
             owner = "user"
             self.user_files.add(file)
+            self.saw_autocast |= "autocast" in code.co_names
         elif package in _FRAMEWORKS:
             owner = "framework"
         else:
@@ -145,10 +148,17 @@ class StackReader:
         return learnt
 
 
+@lru_cache(256)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
 def _read_line(code: CodeType, offset: int, line: int, scope: dict[str, Any], users: bool) -> str | None:
     """What the running line does, from its bytecode, since its source may not be at hand."""
+    if not users and _TELLING.isdisjoint(code.co_names):
+        return None
     spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
-    instructions = [one for one in dis.get_instructions(code) if any(one.offset in span for span in spans)]
+    instructions = [one for one in _instructions(code) if any(one.offset in span for span in spans)]
     running = next((one.opname for one in reversed(instructions) if one.offset <= offset), "")
     attributes = {one.argval for one in instructions if one.opname in ("LOAD_ATTR", "LOAD_METHOD")}
     names = {one.argval for one in instructions if one.opname in ("LOAD_GLOBAL", "LOAD_NAME")}

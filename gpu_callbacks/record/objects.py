@@ -37,7 +37,12 @@ def describe_model(model: Any, facts: Model) -> float | None:
     facts.parameters = total
     facts.dtype = str(parameters[sizes.index(max(sizes))].dtype).removeprefix("torch.")
     facts.backward_pct = backward_pct if facts.backward_pct is None else min(facts.backward_pct, backward_pct)
-    facts.reduced_precision = facts.reduced_precision or facts.dtype not in ("float32", "float64") or _uses_tf32()
+    facts.reduced_precision = (
+        facts.reduced_precision
+        or facts.dtype not in ("float32", "float64")
+        or _uses_tf32()
+        or torch.is_autocast_enabled()
+    )
     return 100 * sum(sizes[index] for index in trainable) / total
 
 

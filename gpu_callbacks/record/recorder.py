@@ -26,7 +26,7 @@ from gpu_callbacks.record.stacks import StackSampler, Tally, make_site, name_cal
 from gpu_callbacks.record.steps import Pass, StepTimer
 from gpu_callbacks.record.workers import Workers
 
-SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.1, 0.5
+SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.2, 0.5
 
 
 class Recorder:
@@ -144,7 +144,8 @@ class Recorder:
                 message = " ".join(str(error).split())[:1000]
                 self._fit.failure = Failure(type(error).__name__, message, self.timer.stage, allocated, reserved)
             if self._tickers and all([ticker.stop(2 * PATIENCE_S) for ticker in self._tickers]):  # noqa: C419
-                self._sample(fresh_processes=True)
+                with contained(self._fit.faults, "sampling"):
+                    self._sample(fresh_processes=True)
             return replace(self.facts(), wall_s=wall_s, finished=True)
         finally:
             self.close()

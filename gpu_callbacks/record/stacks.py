@@ -20,9 +20,10 @@ if TYPE_CHECKING:
 
 # A sampler runs only when it gets the GIL. At Python's usual 5 ms it would blame the calls that release it.
 SWITCH_INTERVAL_S = 0.0002
-BURST_S = 0.08
-PERIOD_S = 0.004
-LONGEST_REST_S = 2.5
+BURST_S = 0.1
+PERIOD_S, SHORTEST_REST_S, LONGEST_REST_S = 0.007, 0.03, 1.5
+# Handing the GIL over costs a host-bound loop about half a millisecond, so a loop of tiny steps is sampled less.
+TINY_STEP_S, TINY_PERIOD_S, TINY_REST_S = 0.004, 0.02, 0.12
 MOST_SITES = 150
 
 
@@ -111,13 +112,14 @@ class StackSampler:
         if step and seconds > 0:
             self._tally.add(stage, phase, self.place(), seconds * self._weight, step + timer.counts["valid"])
             self.saw_anomaly_mode |= self._anomaly_enabled()
+        tiny = timer.step_s < TINY_STEP_S
         if now < self._burst_ends:
             if self._usual_interval is None:
                 self._usual_interval = sys.getswitchinterval()
                 sys.setswitchinterval(SWITCH_INTERVAL_S)
-            return PERIOD_S * self._random.uniform(0.5, 1.5)
+            return (TINY_PERIOD_S if tiny else PERIOD_S) * self._random.uniform(0.5, 1.5)
         self.restore()
-        mean_rest = min(LONGEST_REST_S, max(BURST_S / 2, (now - self._born) / 40))
+        mean_rest = min(LONGEST_REST_S, max(TINY_REST_S if tiny else SHORTEST_REST_S, (now - self._born) / 40))
         rest = mean_rest * self._random.uniform(0.2, 1.8)
         self._sampled_at = self._burst_ends + rest
         while self._sampled_at + BURST_S < now:  # bursts that one long call swallowed whole

@@ -40,6 +40,7 @@ class StepTimer:
         self._fetch_s = self._fetch_cpu = self._fetch_queued = self._size = nan
         self._cpu_mark = self._queued_mark = self._peak_before = nan
         self.counts = {"train": 0, "valid": 0}
+        self.step_s = 0.0  # a running mean
         self.memory = (nan, nan, nan)
         self.fetching_since: float | None = None
         self.stage, self.phase = "train", "between"  # the stack sampler reads these
@@ -123,6 +124,7 @@ class StepTimer:
                 self.memory[1],
             )
         )
+        self.step_s += (now - self._last_end - self.step_s) / 8
         self._last_end = now
         self.counts[stage] += 1
         current.batch += 1

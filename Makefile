@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+RESULTS ?= gpu-results
+OLDEST = torch==2.5.0 torchvision==0.20.0 fastai==2.7.18 lightning==2.2.0 pytorch-lightning==2.2.0 pandas==2.0.0 \
+	numpy==1.24.0 matplotlib==3.7.0 jinja2==3.1.0 packaging==23.0 psutil==5.9.0 nvidia-ml-py==12.535.133
+
+.PHONY: demo test lint test-gpu test-oldest scoreboard cost scale
+
+demo: $(VENV)/has-torch
+	$(BIN)/gpudiag demo
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/has-test $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# On this machine's own card. Every part runs even if one fails.
+test-gpu: $(VENV)/has-test
+	$(BIN)/gpudiag check
+	rm -rf $(RESULTS)/tests $(RESULTS)/scoreboard && mkdir -p $(RESULTS)
+	status=0; \
+	$(BIN)/python -m pytest --real-gpu -m any_gpu --basetemp=$(RESULTS)/tests --junitxml=$(RESULTS)/tests.xml || status=1; \
+	$(BIN)/python benchmarks/scoreboard.py --quick --out $(RESULTS)/scoreboard || status=1; \
+	$(BIN)/python benchmarks/cost.py --turns 30 --out $(RESULTS) || status=1; \
+	exit $$status
+
+# The lower bounds of pyproject.toml, on the CPU. They need Python 3.10 or 3.11.
+test-oldest:
+	$(PYTHON) -m venv $(VENV)-oldest
+	$(VENV)-oldest/bin/pip install --quiet --editable ".[test]" $(OLDEST)
+	CUDA_VISIBLE_DEVICES= $(VENV)-oldest/bin/python -m pytest -m "not gpu"
+
+# On the simulated GPU.
+scoreboard cost scale: $(VENV)/has-test
+	$(BIN)/python tests/gpusim/run $(BIN)/python benchmarks/$@.py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --editable ".[$*]"
+	touch $@

@@ -1,0 +1,183 @@
+"""What a monitor adds to a near-empty step: python benchmarks/cost.py [--turns N] [--out FOLDER] [--traceml PYTHON]
+
+Short fits take turns in one process, because the machine's speed drifts between processes by more than we cost.
+"""
+
+import argparse
+import contextlib
+import gc
+import io
+import json
+import logging
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import lightning
+import torch
+from torch import nn
+
+STEPS, WARM_UP = 300, 10
+
+
+class Net(nn.Module):
+    """Notes when each step reaches it, so that every monitor is timed by the same clock."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.times = nn.Linear(8, 2), []
+
+    def forward(self, x):
+        self.times.append(time.perf_counter())
+        return self.layer(x)
+
+
+class Floor:
+    """The least that any step timer does."""
+
+    def __init__(self):
+        self.event = torch.cuda.Event(enable_timing=True)
+
+    def mark(self, *args):
+        time.perf_counter()
+        self.event.record()
+
+
+class LightningFloor(Floor, lightning.Callback):
+    on_train_batch_start = on_train_batch_end = Floor.mark
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+def batches():
+    return [(torch.zeros(4, 8), torch.zeros(4, dtype=torch.long))] * STEPS
+
+
+def fit_lightning(net, callbacks, folder):
+    every_step = any(isinstance(callback, lightning.pytorch.callbacks.DeviceStatsMonitor) for callback in callbacks)
+    lightning.Trainer(
+        max_epochs=1,
+        devices=1,
+        callbacks=callbacks,
+        logger=lightning.pytorch.loggers.CSVLogger(folder),
+        log_every_n_steps=1 if every_step else 50,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    ).fit(Module(net), torch.utils.data.DataLoader(batches(), None))
+
+
+def fit_fastai(net, callbacks, folder):
+    from fastai.basics import SGD, DataLoader, DataLoaders, Learner
+
+    dls = DataLoaders(DataLoader(batches()), DataLoader([]), device=torch.device("cuda"))
+    Learner(dls, net, nn.CrossEntropyLoss(), opt_func=SGD, path=folder).fit(1, cbs=callbacks)
+
+
+def monitors():
+    from fastai.basics import Callback
+
+    from gpu_callbacks import GPUDiag
+
+    class FastaiFloor(Floor, Callback):
+        before_batch = after_batch = Floor.mark
+
+    stats = lightning.pytorch.callbacks.DeviceStatsMonitor
+    return {
+        "lightning": (
+            fit_lightning,
+            {"none": None, "floor": LightningFloor, "GPUDiag": GPUDiag, "DeviceStatsMonitor": stats},
+        ),
+        "fastai": (fit_fastai, {"none": None, "floor": FastaiFloor, "GPUDiag": GPUDiag}),
+    }
+
+
+def timed(fit, make):
+    """Microseconds a step, and milliseconds of the fit outside its steps."""
+    net = Net()
+    gc.collect()
+    gc.freeze()  # a full collection takes as long as a whole fit, and would strike at random
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        began = time.perf_counter()
+        fit(net, [make()] if make else [], folder)
+        outside = time.perf_counter() - began - (net.times[-1] - net.times[0])
+    return 1e6 * (net.times[-1] - net.times[WARM_UP]) / (STEPS - 1 - WARM_UP), 1000 * outside
+
+
+def added(times, base):
+    extra = [one[0] - none[0] for one, none in zip(times, base, strict=True)]
+    step = statistics.mean(none[0] for none in base)
+    return {
+        "step_us": round(step),
+        "added_us": round(statistics.mean(extra)),
+        "standard_error_us": round(statistics.stdev(extra) / len(extra) ** 0.5),
+        "added_pct": round(100 * statistics.mean(extra) / step, 1),
+        "added_per_fit_ms": round(statistics.median(one[1] - none[1] for one, none in zip(times, base, strict=True))),
+    }
+
+
+def take_turns(fit, makers, turns):
+    times, order = {name: [] for name in makers}, random.Random(0)
+    for _ in range(turns + 1):
+        for name in order.sample(list(makers), len(makers)):
+            times[name].append(timed(fit, makers[name]))
+    return {name: added(times[name][1:], times["none"][1:]) for name in makers if name != "none"}
+
+
+def traceml_alone(turns):
+    """It patches torch for good, so the fits without it come first."""
+    base = [timed(fit_lightning, None) for _ in range(turns + 1)]
+    from traceml_ai.integrations import lightning as traceml
+
+    traceml.init()
+    return added([timed(fit_lightning, traceml.TraceMLCallback) for _ in range(turns + 1)][1:], base[1:])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=100)
+    parser.add_argument("--out", type=Path)
+    parser.add_argument("--traceml", metavar="PYTHON", help="an interpreter that has traceml-ai==0.5.0 and Lightning")
+    parser.add_argument("--traceml-alone", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    if options.traceml_alone:
+        print(json.dumps(traceml_alone(options.turns)))
+        return 0
+    results = {name: take_turns(fit, makers, options.turns) for name, (fit, makers) in monitors().items()}
+    if options.traceml:
+        command = [options.traceml, __file__, "--traceml-alone", f"--turns={options.turns}"]
+        lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+        results["lightning"]["TraceML"] = json.loads(next(line for line in lines if line.startswith('{"step_us"')))
+    print(f"On {torch.cuda.get_device_name()}, {options.turns} turns of {STEPS} steps")
+    for framework, rows in results.items():
+        for name, row in rows.items():
+            print(
+                f"{framework:10}{name:19}{row['added_us']:+5} ± {row['standard_error_us']:2} µs on {row['step_us']:4} µs "
+                f"({row['added_pct']:+5.1f}%), and {row['added_per_fit_ms']:+4} ms a fit"
+            )
+    if options.out:
+        options.out.mkdir(parents=True, exist_ok=True)
+        (options.out / "cost.json").write_text(json.dumps({"gpu": torch.cuda.get_device_name(), **results}, indent=1))
+    return 0 if all(rows["GPUDiag"]["added_pct"] <= 15 for rows in results.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
