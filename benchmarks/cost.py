@@ -170,7 +170,8 @@ def main():
     for framework, rows in results.items():
         for name, row in rows.items():
             print(
-                f"{framework:10}{name:19}{row['added_us']:+5} ± {row['standard_error_us']:2} µs on {row['step_us']:4} µs "
+                f"{framework:10}{name:19}{row['added_us']:+5} ± "
+                f"{row['standard_error_us']:2} µs on {row['step_us']:4} µs "
                 f"({row['added_pct']:+5.1f}%), and {row['added_per_fit_ms']:+4} ms a fit"
             )
     if options.out:

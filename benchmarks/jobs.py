@@ -285,7 +285,7 @@ def make_learner(job, net, folder, **settings):
 
 
 def fit_fastai(job, net, faults, diag):
-    import fastai.callback.progress  # noqa: F401
+    import fastai.callback.all  # noqa: F401
     from fastai.basics import Callback
     from fastai.callback.training import GradientAccumulation
 
@@ -307,8 +307,6 @@ def fit_fastai(job, net, faults, diag):
     if job.frozen_epochs >= job.epochs:
         learn.freeze()
     if 0 < job.frozen_epochs < job.epochs:
-        import fastai.callback.schedule  # noqa: F401
-
         learn.fine_tune(job.epochs - job.frozen_epochs, freeze_epochs=job.frozen_epochs, cbs=callbacks)
     else:
         learn.fit(job.epochs, cbs=callbacks)

@@ -1,6 +1,7 @@
 """Import time, background work, a million steps and 256 ranks: python benchmarks/scale.py [PART ...]"""
 
 import copy
+import itertools
 import os
 import statistics
 import subprocess
@@ -48,7 +49,8 @@ def background():
                 time.sleep(0.05)
         whole, late = (100 * (marks[2][1] - mark[1]) / (marks[2][0] - mark[0]) for mark in marks[:2])
         print(
-            f"background{' with out=' * out}: {whole:.2f}% of a core over {LONG_FIT_S} s, {late:.2f}% in its second half"
+            f"background{' with out=' * out}: {whole:.2f}% of a core over {LONG_FIT_S} s, "
+            f"{late:.2f}% in its second half"
         )
 
 
@@ -71,8 +73,7 @@ def million():
     tracemalloc.stop()
     diag, marks = empty_steps(1_000_000)
     early, late = (
-        statistics.median(b - a for a, b in zip(part, part[1:], strict=False)) * 1000
-        for part in (marks[1:21], marks[-20:])
+        statistics.median(b - a for a, b in itertools.pairwise(part)) * 1000 for part in (marks[1:21], marks[-20:])
     )
     print(f"a step's cost: {early:.1f} µs at first, {late:.1f} µs at a million ({late / early:.2f}×)")
     with tempfile.TemporaryDirectory() as folder:
@@ -81,7 +82,8 @@ def million():
             seconds, mib = in_new_python(f"from gpu_callbacks.cli import main; main(['report', {str(path)!r}])")
             floor, _ = in_new_python(f"import pandas; pandas.read_csv({str(path / 'steps.csv')!r})")
             print(
-                f"gpudiag report, {name}: {seconds:.1f} s and {mib:.0f} MiB, {seconds / floor:.1f}× the time of pandas.read_csv"
+                f"gpudiag report, {name}: {seconds:.1f} s and {mib:.0f} MiB, "
+                f"{seconds / floor:.1f}× the time of pandas.read_csv"
             )
         print(f"page for a million steps: {os.path.getsize(diag.to_html(Path(folder, 'page.html'))) / 1000:.0f} kB")
 

@@ -211,7 +211,8 @@ def main():
             wrong = row["verdict"] != row["expected"] or (row["expected"] == "healthy" and row["problems"])
             gains = f"predicted {row['predicted']}, measured {row['measured']}" if row["predicted"] else ""
             print(
-                f"{row['job']:50} {'WRONG ' * bool(wrong)}{row['verdict']:20} {row['function'] or '':15} {gains} {row['change'] or ''}",
+                f"{row['job']:50} {'WRONG ' * bool(wrong)}{row['verdict']:20} "
+                f"{row['function'] or '':15} {gains} {row['change'] or ''}",
                 flush=True,
             )
     total = summarise(rows)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from functools import cache
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from gpu_callbacks.adapters.fastai import FastaiHooks
 from gpu_callbacks.adapters.lightning import LightningHooks
@@ -22,7 +22,7 @@ class GPUDiag(FastaiHooks, LightningHooks, LoopHooks):
         # Each Lightning package accepts only instances of its own Callback.
         loaded = (sys.modules[name].Callback for name in LIGHTNINGS if hasattr(sys.modules.get(name), "Callback"))
         missing = tuple(base for base in loaded if not issubclass(cls, base))
-        return object.__new__(_with_bases(cls, missing) if missing else cls)
+        return object.__new__(_with_bases(cast(type, cls), missing) if missing else cls)
 
     def __repr__(self) -> str:
         return type(self).__name__

@@ -44,7 +44,7 @@ def _fit(device: str, settings: dict[str, Any], epochs: int = EPOCHS, batches: i
             for images, labels in diag.track(loader, model=model):
                 loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
                 optimiser.zero_grad()
-                loss.backward()  # type: ignore[no-untyped-call]
+                loss.backward()
                 optimiser.step()
     assert diag.report is not None
     return diag.report
@@ -65,6 +65,7 @@ def run_demo(check: Report) -> int:
     say(f"\nThe same fit with {', '.join(f'{name}={value}' for name, value in advice.change.items())}:")
     before_s, after_s = slow.wall_s or 0, _fit(device, advice.change).wall_s or 0
     say(
-        f"  predicted {advice.speedup:.1f}× faster, measured {before_s / after_s:.1f}× ({duration(after_s)} instead of {duration(before_s)})"
+        f"  predicted {advice.speedup:.1f}× faster, "
+        f"measured {before_s / after_s:.1f}× ({duration(after_s)} instead of {duration(before_s)})"
     )
     return 0

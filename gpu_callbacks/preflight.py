@@ -41,7 +41,7 @@ def check_interpreter() -> Report:
         fit.device = "cpu"
     else:
         fit.device = cuda.other_gpu if cuda.other_gpu in ("mps", "xpu") else "cuda:0"
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if torch.cuda.is_initialized():
             names = [torch.cuda.get_device_name(0)]
         else:
             names = list({gpu.name or "" for gpu in fit.machine.gpus})

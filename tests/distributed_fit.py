@@ -23,6 +23,12 @@ def tokenise():
     time.sleep(0.04)
 
 
+def broadcast_on_the_cpu(loader, values, rank):
+    """fastai's own moves them to a GPU."""
+    dist.broadcast(tensor := torch.tensor(values, dtype=torch.long), rank)
+    return tensor.tolist()
+
+
 def loop(diag, data):
     dist.init_process_group("gloo")
     net = torch.nn.parallel.DistributedDataParallel(network())
@@ -36,19 +42,25 @@ def loop(diag, data):
     dist.destroy_process_group()
 
 
+if sys.argv[1] == "lightning":
+
+    class Module(type(module())):
+        """Spawning pickles it, so it needs a name of its own."""
+
+
 if __name__ == "__main__":
     framework, strategy, _ = sys.argv[1:]
     torch.set_num_threads(1)
-    if framework == "lightning":
-        import lightning  # noqa: F401
     diag, data = GPUDiag(out="run", on_cpu="ignore"), SlowOnOneRank(640)
     if framework == "lightning":
-        trainer(".", diag, devices=2, strategy=strategy, max_epochs=1).fit(module(), DataLoader(data, 8))
+        trainer(".", diag, devices=2, strategy=strategy, max_epochs=1).fit(Module(), DataLoader(data, 8))
         print("parent's report:", diag.report and diag.report.verdict)
     elif framework == "fastai":
-        from fastai.distributed import DistributedTrainer
+        from fastai.distributed import DistributedDL
 
+        DistributedDL._broadcast = broadcast_on_the_cpu
         learn = learner(".", data)
-        learn.fit(1, cbs=[DistributedTrainer(sync_bn=False, cpu=True), diag])
+        with learn.distrib_ctx(sync_bn=False, cpu=True):
+            learn.fit(1, cbs=diag)
     else:
         loop(diag, data)

@@ -17,7 +17,10 @@ FORMAT_1 = TESTS / "fixtures/format-1"
 
 
 def test_a_folder_of_format_1_opens_whole_without_torch(shell):
-    code = f"import sys; sys.modules['torch'] = None; from gpu_callbacks.cli import main; main(['report', {str(FORMAT_1)!r}, '--json', '--html', 'page.html'])"
+    code = (
+        "import sys; sys.modules['torch'] = None; from gpu_callbacks.cli import main; "
+        f"main(['report', {str(FORMAT_1)!r}, '--json', '--html', 'page.html'])"
+    )
     report = json.loads(shell(sys.executable, "-c", code).stdout)
     assert (report["fit"], report["verdict"], report["steps"]) == (1, "healthy", 40)
     run = gpu_callbacks.load(FORMAT_1)

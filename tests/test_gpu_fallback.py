@@ -24,7 +24,7 @@ CAUSES = {
 
 
 def fit_as_users_do(framework, cause=None, **arguments):
-    """On the GPU if torch says that there is one. Gives the warnings and loaded items in order, the error, the verdict."""
+    """On the GPU if torch says that there is one. Gives the events in order, the error and the verdict."""
     import jobs
     import torch
 

@@ -13,7 +13,7 @@ ROUNDS = 5
 
 
 def read_profile(workers):
-    """For each step: its real length, its fetch, and each GPU call as (host seconds since the call before, kind, size)."""
+    """For each step: its length, its fetch, and each GPU call as (host seconds before it, is a copy, size)."""
     if not (path := SHARED_DATA / f"traces/resnet50_num_workers_{workers}.pt.trace.json.gz").exists():
         pytest.skip("the shared recordings are absent")
     with gzip.open(path) as file:

@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpu_callbacks.analysis import rules  # noqa: F401
+from gpu_callbacks.analysis import rules
 from gpu_callbacks.analysis.budget import WAITS
 from gpu_callbacks.analysis.rule import BUSY_PCT, COSTLY_SHARE, RULES, Unknown
-from gpu_callbacks.analysis.rules import memory
 from gpu_callbacks.analysis.timeline import ENOUGH_S, Timeline, known
 from gpu_callbacks.data import RunData
 from gpu_callbacks.faults import one_line, tell
@@ -63,7 +62,8 @@ def diagnose(run: RunData, number: int | None = None) -> Report:
 
 
 def _apply_rules(fit: Timeline) -> tuple[list[Finding], list[NotChecked]]:
-    facts, findings, not_checked = fit.fit, [], []
+    facts, not_checked = fit.fit, []
+    findings: list[Finding] = []
     for rule, ids in RULES.items():
         if facts.source == "check" and not ids[0].startswith("cpu."):
             continue
@@ -75,9 +75,8 @@ def _apply_rules(fit: Timeline) -> tuple[list[Finding], list[NotChecked]]:
             tell(_told, f"the rule for {ids[0]}", error)
             not_checked += [NotChecked(name, f"the rule failed: {one_line(error)}") for name in ids]
     for rank in fit.other_ranks:  # any rank can end the fit
-        if (rank.fit.failure or rank.fit.device != facts.device) and (finding := _fatal(rank)):
-            if finding.id not in [other.id for other in findings]:
-                findings.append(replace(finding, title=f"{finding.title} (rank {rank.fit.rank})"))
+        if (finding := _fatal(rank)) and finding.id not in [other.id for other in findings]:
+            findings.append(replace(finding, title=f"{finding.title} (rank {rank.fit.rank})"))
     missing = sorted(set(range(facts.world_size)) - {rank.fit.rank for rank in (fit, *fit.other_ranks)})
     if missing and fit.other_ranks:
         not_checked.append(
@@ -89,7 +88,7 @@ def _apply_rules(fit: Timeline) -> tuple[list[Finding], list[NotChecked]]:
 
 
 def _fatal(rank: Timeline) -> Finding | None:
-    return rules.cpu.why_no_gpu(rank.fit) or (memory.why_memory_ran_out(rank) if rank.fit.failure else None)
+    return rules.cpu.why_no_gpu(rank.fit) or (rules.memory.why_memory_ran_out(rank) if rank.fit.failure else None)
 
 
 def _reconcile(fit: Timeline, findings: list[Finding]) -> list[Finding]:

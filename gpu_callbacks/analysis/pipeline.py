@@ -15,7 +15,7 @@ FORK_S = 0.035  # to start and to stop one worker
 SPAWN_S = 3.0  # a spawned worker imports torch and the user's script again
 HANDOVER_S, HANDOVER_S_PER_MIB = 0.001, 0.0007  # a worker puts a batch into shared memory
 RECEIVE_S = 0.0015  # and the training thread maps it
-WORKER_MIB = {"fork": 150, "spawn": 700}
+WORKER_MIB = {"fork": 150.0, "spawn": 700.0}
 MOST_WORKERS, MOST_WORKERS_PER_CORE = 32, 8
 NEARLY_ALL = 0.95  # of the best speed
 
@@ -40,13 +40,13 @@ class Pipeline:
         passes = sums.groupby(rows["first"].cumsum())[
             ["batches", "first", "first_wait", "waited", "data", "rest"]
         ].sum()
-        self._timed = passes.batches.to_numpy(float)
+        self._timed: Floats = passes.batches.to_numpy(float)
         self._starts = passes["first"].to_numpy(float)  # 0 for the pass whose first batch was start-up
-        self._batches = self._timed + 1 - self._starts
+        self._batches: Floats = self._timed + 1 - self._starts
         self._first_wait = passes.first_wait.to_numpy(float)
         self._waited = passes.waited.to_numpy(float) * movable
-        self._fetched = passes.data.to_numpy(float) * movable
-        self._step = (passes.rest + passes.waited * (1 - movable)).to_numpy(float) / self._timed
+        self._fetched: Floats = passes.data.to_numpy(float) * movable
+        self._step: Floats = (passes.rest + passes.waited * (1 - movable)).to_numpy(float) / self._timed
 
     @cached_property
     def shares(self) -> tuple[float, float] | None:
@@ -62,7 +62,7 @@ class Pipeline:
         """Batches come in rounds, one from each worker, and the last round still has to be trained on."""
         rounds = np.ceil(self._batches / workers)
         supply = np.maximum((rounds - 1) * batch_s, (self._batches - workers) * core_bound_s)
-        return np.maximum(0, supply - (rounds - 1) * workers * self._step)
+        return np.asarray(np.maximum(0, supply - (rounds - 1) * workers * self._step))
 
     @cached_property
     def batch_s(self) -> Floats:
@@ -103,7 +103,7 @@ class Pipeline:
     def wait_with(self, workers: int, persistent: bool, cores: float) -> float:
         """The whole wait for batches, with what starting workers adds to start-up."""
         cpu_share, queued_share = self.shares or (1.0, 0.0)
-        handover = 0 if self.workers else HANDOVER_S + HANDOVER_S_PER_MIB * (self.loader.batch_mib or 0)
+        handover = 0.0 if self.workers else HANDOVER_S + HANDOVER_S_PER_MIB * (self.loader.batch_mib or 0)
         cpu, alone = self.batch_s * cpu_share + handover, self.batch_s * (1 - queued_share) + handover
         first = alone + cpu * max(0, workers / cores - 1)
         # Receiving a batch is hidden only by work that is still queued.

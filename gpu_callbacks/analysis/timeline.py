@@ -86,7 +86,7 @@ class Timeline:
         waited = np.minimum(exposed, data)
         # How far the GPU ran behind the host at the end of each step. It is zero whenever the queue drains.
         ahead = (gap + on_gpu - (data + other + host)).cumsum()
-        floor = np.minimum(ahead, ahead - (on_gpu - host)).rolling(200, min_periods=1).min()
+        floor = ahead.clip(upper=ahead - (on_gpu - host)).rolling(200, min_periods=1).min()
         stage_epoch = steps.epoch.groupby(steps.stage).diff().fillna(1)
         rows = pd.DataFrame(
             {
@@ -113,7 +113,7 @@ class Timeline:
         if not (len(samples) and len(ends)):
             return self.steps.gpu_util_pct
         times, util = samples.time_s.to_numpy(float) - NVML_LAG_S, samples.gpu_util_pct.to_numpy(float)
-        return mean_over((ends - seconds).to_numpy(float), ends.to_numpy(float), times, util, 2 * ENOUGH_S)
+        return mean_over(np.asarray(ends - seconds), np.asarray(ends), times, util, 2 * ENOUGH_S)
 
     @cached_property
     def train(self) -> pd.DataFrame:

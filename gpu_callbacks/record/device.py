@@ -29,7 +29,7 @@ class GpuClock:
     def _mark(self) -> Any:
         if len(self._pending) > MAX_PENDING or torch.cuda.is_current_stream_capturing():
             return None
-        event = self._spare.pop() if self._spare else torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event = self._spare.pop() if self._spare else torch.cuda.Event(enable_timing=True)
         event.record(self._stream)
         return event
 

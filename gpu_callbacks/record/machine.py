@@ -113,7 +113,7 @@ def _ask_torch(cuda: Cuda, device: str | None) -> None:
     import torch
 
     try:
-        torch.cuda.init()  # type: ignore[no-untyped-call]  # raises the cause every time; is_available() warns once
+        torch.cuda.init()  # raises the cause every time; is_available() warns once
         cuda.device_count = torch.cuda.device_count()
         cuda.capability = "{}.{}".format(*torch.cuda.get_device_capability(device or 0))
     except Exception as error:

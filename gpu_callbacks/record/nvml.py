@@ -19,7 +19,7 @@ _START_ERRORS = {
 # Renamed calls: an old driver has only the second, which NVIDIA will remove.
 _TEMPERATURE = ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature")
 _THROTTLE_REASONS = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
-_REFUSALS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
+_REFUSALS = (pynvml.NVMLError, getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError))
 
 
 @dataclass

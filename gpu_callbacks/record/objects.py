@@ -135,4 +135,4 @@ def describe_batch(batch: Any, loader: Loader) -> None:
         largest = max(on_host, key=lambda tensor: tensor.nbytes)
         loader.batch_mib = round(sum(tensor.nbytes for tensor in on_host) / 2**20, 3)
         loader.batch_dtype = str(largest.dtype).removeprefix("torch.")
-        loader.batch_pinned = largest.is_pinned() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+        loader.batch_pinned = largest.is_pinned() if torch.cuda.is_initialized() else None

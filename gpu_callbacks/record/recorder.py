@@ -58,7 +58,7 @@ class Recorder:
 
     def device_in_use(self) -> str | None:
         """The device on which this process holds tensors."""
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if torch.cuda.is_initialized():
             held = [torch.cuda.memory_allocated(index) for index in range(torch.cuda.device_count())]
             return f"cuda:{held.index(max(held))}" if any(held) else None
         on_apple_gpu = self._fit.cuda and self._fit.cuda.other_gpu == "mps" and torch.mps.current_allocated_memory()

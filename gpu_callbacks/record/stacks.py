@@ -62,9 +62,8 @@ def make_site(stage: str, phase: str, place: Place, seconds: float = 0, steps: i
 def _shown(file: str) -> str:
     """A notebook cell goes by its number, not by the temporary file that it was compiled as."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    label = (
-        shell.compile.format_code_name(file) if hasattr(getattr(shell, "compile", None), "format_code_name") else None
-    )
+    name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    label = name_of(file) if name_of else None
     return " ".join(label) if label else file
 
 

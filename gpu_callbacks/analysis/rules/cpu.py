@@ -114,7 +114,10 @@ def _no_driver(fit: Fit, cuda: Cuda) -> Finding | None:
     elif fit.machine.system == "Windows" or fit.machine.wsl:
         fix = "Install the Windows driver from https://www.nvidia.com/drivers, then restart"
     else:
-        fix = "Load the driver (sudo modprobe nvidia), or install it. On Ubuntu: sudo ubuntu-drivers install && sudo reboot"
+        fix = (
+            "Load the driver (sudo modprobe nvidia), or install it. "
+            "On Ubuntu: sudo ubuntu-drivers install && sudo reboot"
+        )
     return Finding("cpu.no-driver", "No NVIDIA driver is loaded", detail, fix, evidence={"nvml_error": cuda.nvml_error})
 
 
@@ -208,7 +211,9 @@ def _not_selected(fit: Fit, cuda: Cuda) -> Finding | None:
         return None
     device = cuda.other_gpu if cuda.other_gpu in ("mps", "xpu") else "cuda"
     fixes = {
-        "fastai": f'learn.dls.to("{device}"), or build the DataLoaders without device="cpu". fastai moves the model to them',
+        "fastai": (
+            f'learn.dls.to("{device}"), or build the DataLoaders without device="cpu". fastai moves the model to them'
+        ),
         "lightning": 'Trainer(accelerator="gpu")',
         "watch": "Check that the framework is a GPU build and sees the card. For PyTorch: gpudiag check",
     }

@@ -162,7 +162,8 @@ def _caveats(fit: Timeline, name: str, plan: Plan | None, in_this_process: bool)
         )
     if plan and not loader.num_workers and loader.start_method not in ("fork", None):
         notes.append(
-            'Workers import your code again: define the dataset in a .py file, and train under if __name__ == "__main__"'
+            "Workers import your code again: define the dataset in a .py file, "
+            'and train under if __name__ == "__main__"'
         )
     if in_this_process:
         notes.append(
@@ -170,7 +171,8 @@ def _caveats(fit: Timeline, name: str, plan: Plan | None, in_this_process: bool)
         )
     if name == "data.no-cores" and fit.cores and (loader.num_workers or 0) > fit.cores:
         notes.append(
-            f"Keep to about {count(max(1, round(fit.cores)), 'worker')}, and set OMP_NUM_THREADS=1 so that each uses one core"
+            f"Keep to about {count(max(1, round(fit.cores)), 'worker')}, "
+            "and set OMP_NUM_THREADS=1 so that each uses one core"
         )
     return notes
 
@@ -182,7 +184,10 @@ def _with_cold_epoch(fit: Timeline, finding: Finding) -> Finding:
     first, later = 1000 * waits.iloc[0], 1000 * waits.iloc[1:].mean()
     return replace(
         finding,
-        detail=f"{finding.detail} The first epoch waited {millis(first)} a step and later ones {millis(later)}, as with a cold cache.",
+        detail=(
+            f"{finding.detail} The first epoch waited {millis(first)} a step and later ones {millis(later)}, "
+            "as with a cold cache."
+        ),
         evidence={**finding.evidence, "cold_first_epoch": True},
     )
 
@@ -264,7 +269,8 @@ def copying_batches_is_slow(fit: Timeline) -> Finding | None:
     return Finding(
         "data.transfer",
         "Copying batches to the GPU takes much of each step",
-        f"Copying {what} from {'pinned' if pinned else 'pageable'} memory keeps the GPU idle for {millis(per_step_ms(fit, cost.seconds))}.",
+        f"Copying {what} from {'pinned' if pinned else 'pageable'} memory keeps "
+        f"the GPU idle for {millis(per_step_ms(fit, cost.seconds))}.",
         "\n".join(fixes),
         evidence={
             "copy_ms": per_step_ms(fit, cost.seconds),

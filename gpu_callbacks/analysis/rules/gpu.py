@@ -1,19 +1,14 @@
-"""What the GPU is given to do, and what else holds it back."""
+"""How much work the GPU is given, and of what kind."""
 
 from __future__ import annotations
-
-import numpy as np
-import pandas as pd
 
 from gpu_callbacks.analysis.budget import total
 from gpu_callbacks.analysis.rule import (
     BUSY_PCT,
     IDLE_PCT,
     WORTHWHILE,
-    Unknown,
     costly,
     need,
-    need_gpu,
     need_stacks,
     need_util,
     per_step_ms,
@@ -22,18 +17,13 @@ from gpu_callbacks.analysis.rule import (
 from gpu_callbacks.analysis.rules.data import loader_call
 from gpu_callbacks.analysis.timeline import Timeline, known
 from gpu_callbacks.report import Finding
-from gpu_callbacks.units import count, memory, millis, percent
+from gpu_callbacks.units import millis, percent
 
 FROZEN_PCT = 50  # fewer trainable parameters than this is "most layers are frozen"
 BATCH_FACTORS = (2, 4, 8, 16)
 FEWEST_BATCHES = 8  # in an epoch, after the batch has grown
 PLUMBING_S, PLUMBING_PER_BATCH = 0.001, 2 / 3  # beyond a millisecond, collating is copying data
 MEMORY_TO_PLAN_WITH = 0.8  # of the card, leaving room for fragmentation
-NEIGHBOUR_UTIL_PCT = 20  # a desktop stays below this
-NEIGHBOUR_MEMORY_SHARE = 0.25
-UNUSED_PCT = 5
-BRAKES, HEAT = 0x8 | 0x80, 0x20 | 0x40  # 0x4, the power cap, is normal under load
-THROTTLED_SHARE = 0.3  # of the busy samples
 
 
 @rule("gpu.frozen-layers")
@@ -61,7 +51,8 @@ def frozen_layers_leave_little_to_do(fit: Timeline) -> Finding | None:
     return Finding(
         "gpu.frozen-layers",
         "Low utilisation is normal here: most layers are frozen",
-        f"With {percent(trainable)} of the parameters trainable the GPU is {util:.0f}% busy. Unfrozen, it {verb} {unfrozen_util:.0f}% busy.",
+        f"With {percent(trainable)} of the parameters trainable the GPU is {util:.0f}% busy. "
+        f"Unfrozen, it {verb} {unfrozen_util:.0f}% busy.",
         "Nothing is broken",
         severity="note",
         evidence={
@@ -108,7 +99,10 @@ def steps_too_small(fit: Timeline) -> Finding | None:
     change = {"batch_size": int(size * factor)} if size and factor > 1 else {}
     fix = "No larger batch is known to fit and to help. torch.compile(model) launches fewer kernels"
     if change:
-        fix = f"{loader_call(fit, change)}\nThis changes the optimisation: there are fewer updates, so tune the learning rate again"
+        fix = (
+            f"{loader_call(fit, change)}\nThis changes the optimisation: "
+            "there are fewer updates, so tune the learning rate again"
+        )
     step_ms, busy_ms = per_step_ms(fit, train.on_gpu.sum()), per_step_ms(fit, busy)
     return Finding(
         "gpu.small-batches",
@@ -184,130 +178,6 @@ def full_precision_on_tensor_cores(fit: Timeline) -> Finding | None:
     )
 
 
-@rule("gpu.shared")
-def another_process_on_the_card(fit: Timeline) -> Finding | None:
-    need_gpu(fit)
-    others = int(
-        need(
-            known(fit.samples.other_processes.max()), fit.fit.faults.get("NVML", "the card's processes were not listed")
-        )
-    )
-    if not others:
-        return None
-    held, (lost_s, how) = known(fit.samples.other_mem_mib.max()), _time_lost_to_neighbours(fit, others)
-    hogs_memory = held is not None and held >= NEIGHBOUR_MEMORY_SHARE * (fit.total_mib or np.inf)
-    if not (how or hogs_memory):
-        return None
-    holds = f"{count(others, 'other process').replace('processs', 'processes')} on the card" + (
-        f", holding {memory(held)}" if held else ""
-    )
-    return Finding(
-        "gpu.shared",
-        f"Another process takes the GPU's {'time' if how else 'memory'}",
-        f"NVML lists {holds}. {how}".strip(),
-        "Find it with nvidia-smi and stop it if it is yours, or pick a free card with CUDA_VISIBLE_DEVICES",
-        evidence={"other_processes": others, "other_mem_mib": held, "util_before_pct": fit.fit.util_before_pct},
-        speedup=fit.speedup(lost_s) if lost_s else None,
-        cost_s=lost_s,
-    )
-
-
-def _time_lost_to_neighbours(fit: Timeline, others: int) -> tuple[float, str]:
-    before = fit.fit.util_before_pct or 0
-    if fit.from_outside or not fit.has_steps:
-        return 0.0, f"The card was {before:.0f}% busy before this began." if before >= NEIGHBOUR_UTIL_PCT else ""
-    rows, listed = fit.train, fit.samples.dropna(subset="other_processes")
-    at = np.searchsorted(listed.time_s, fit.steps.time_s[rows.index]).clip(0, len(listed) - 1)
-    company = listed.other_processes.to_numpy(int)[at]
-    crowded = company > company.min()
-    if min(crowded.sum(), (~crowded).sum()) >= 5 and len(fit.stretches) == 1:
-        alone, shared = rows.on_gpu[~crowded].median(), rows.on_gpu[crowded].mean()
-        if costly(fit, lost_s := float((shared - alone) * crowded.sum())):
-            return lost_s, f"A step takes {millis(1000 * shared)} beside it, and {millis(1000 * alone)} without."
-    # With nothing of ours queued, whatever NVML counts beyond our steps is theirs.
-    ours_pct = 100 * (fit.rows.on_gpu.sum() + fit.pause_s) / fit.steady_s
-    beyond = (fit.steady_util_pct or 0) - ours_pct
-    if max(before, beyond) < NEIGHBOUR_UTIL_PCT:
-        return 0.0, ""
-    theirs_pct = before if before >= NEIGHBOUR_UTIL_PCT else 100 * beyond / (100 - ours_pct)
-    lost_s = float(rows.on_gpu[company > 0].sum()) * min(
-        theirs_pct / 100, others / (others + 1)
-    )  # the driver shares evenly
-    return lost_s, f"The card was {theirs_pct:.0f}% busy while this fit gave it nothing to do."
-
-
-@rule("gpu.throttled")
-def clock_held_down(fit: Timeline) -> Finding | None:
-    need_gpu(fit)
-    samples = fit.samples.dropna(subset="throttle_bits")
-    if not len(samples):
-        raise Unknown(fit.fit.faults.get("NVML", "the reasons for the GPU's clock were not read"))
-    busy = samples[~(samples.gpu_util_pct < UNUSED_PCT)]
-    bits = busy.throttle_bits.to_numpy(int)
-    held = busy[bits & (BRAKES | HEAT) > 0]
-    clock, highest = known(held.clock_mhz.mean()), fit.fit.card.max_clock_mhz
-    slowdown = 1 - clock / highest if clock and highest else None
-    if len(held) < max(3, THROTTLED_SHARE * len(busy)) or (slowdown is not None and slowdown < 0.1):
-        return None
-    hot, celsius = bool((bits & HEAT).any()), known(held.temperature_c.max())
-    detail = f"NVML reports {'heat' if hot else 'a hardware brake'} in {100 * len(held) / len(busy):.0f}% of the busy samples"
-    detail += (f", with the clock at {clock:.0f} of {highest:.0f} MHz" if slowdown else "") + (
-        f", at {celsius:.0f} C." if celsius else "."
-    )
-    return Finding(
-        "gpu.throttled",
-        "Heat holds the GPU's clock down" if hot else "A hardware brake holds the GPU's clock down",
-        detail,
-        f"Check the {'fans and airflow' if hot else 'power supply, its cables and the cooling'}. If it is rented, take another machine",
-        evidence={
-            "clock_mhz": clock,
-            "max_clock_mhz": highest,
-            "temperature_c": celsius,
-            "reason": "heat" if hot else "brake",
-        },
-        cost_s=(fit.busy_s or 0) * (slowdown or 0) * len(held) / len(busy),
-    )
-
-
-@rule("gpu.unused")
-def other_gpus_sit_idle(fit: Timeline) -> Finding | None:
-    need_gpu(fit)
-    if fit.fit.local_ranks > 1:
-        raise Unknown("each rank reads only its own GPU")
-    cards: pd.Series[float] = fit.all_samples.groupby("gpu").gpu_util_pct.mean().dropna()
-    if not len(cards):
-        raise Unknown(fit.fit.faults.get("NVML", "the other GPUs were not read"))
-    idle = [int(gpu) for gpu in cards[cards < UNUSED_PCT].index if not (fit.samples.gpu == gpu).any()]
-    if not idle:
-        return None
-    notebook = fit.fit.machine.notebook
-    recipes = {
-        "fastai": "from fastai.distributed import *; with learn.distrib_ctx(%s): learn.fit(...), started by %s"
-        % (
-            ("in_notebook=True", f"accelerate's notebook_launcher(train, num_processes={len(idle) + 1})")
-            if notebook
-            else ("", "accelerate launch train.py")
-        ),
-        "lightning": f'Trainer(devices={len(idle) + 1}, strategy="{"ddp_notebook" if notebook else "ddp"}")',
-        "loop": f"Wrap the model in DistributedDataParallel, and start a script with torchrun --nproc-per-node={len(idle) + 1} train.py",
-    }
-    fix = recipes.get(fit.fit.source, "Use the framework's data parallelism, or rent fewer GPUs")
-    if fit.has_steps and costly(fit, fit.wait_s):
-        fix = "More GPUs will not help while this one waits for the loader"
-    elif fit.steady_util_pct is not None and fit.steady_util_pct < IDLE_PCT:
-        fix = "More GPUs will not help until this one is busy"
-    return Finding(
-        "gpu.unused",
-        f"{len(idle)} of {len(cards)} GPUs {'is' if len(idle) == 1 else 'are'} idle",
-        f"Nothing ran on GPU {', '.join(map(str, idle))}."
-        if cards[idle].max() == 0
-        else f"Next to nothing ran on GPU {', '.join(map(str, idle))}.",
-        fix,
-        severity="note",
-        evidence={"idle_gpus": idle, "gpus": len(cards)},
-    )
-
-
 @rule("gpu.underused")
 def idle_without_a_named_cause(fit: Timeline) -> Finding | None:
     """Dropped from the report when another finding names the cause."""
@@ -322,7 +192,10 @@ def idle_without_a_named_cause(fit: Timeline) -> Finding | None:
             if cores >= 0.5
             else "waiting too: on disk, network or a lock"
         )
-        detail = f"It is busy {util:.0f}% of the time in which the command works on it. With {cores:.1f} cores busy, the host is {host}."
+        detail = (
+            f"It is busy {util:.0f}% of the time in which the command works on it. "
+            f"With {cores:.1f} cores busy, the host is {host}."
+        )
     if fit.from_outside or fit.fit.source == "csv":
         fix = 'With PyTorch, add GPUDiag(out="run") to the fit: it sees the steps, and names the cause and the line'
     return Finding(

@@ -108,7 +108,10 @@ def why_memory_ran_out(fit: Timeline) -> Finding | None:
         keep = accumulate.get(fit.fit.source, "gradients accumulated over {1} steps").format(
             size, size // change["batch_size"]
         )
-        fix = f"Try {'bs' if fit.fit.source == 'fastai' else 'batch_size'}={change['batch_size']}, with {keep} to keep the effective batch"
+        fix = (
+            f"Try {'bs' if fit.fit.source == 'fastai' else 'batch_size'}={change['batch_size']}, "
+            f"with {keep} to keep the effective batch"
+        )
     asked = f"PyTorch asked for {memory(wanted)} more" if wanted else "An allocation failed"
     evidence = {
         "cause": cause,
@@ -166,7 +169,8 @@ def cache_looks_like_work(fit: Timeline) -> Finding | None:
     return Finding(
         "memory.cached",
         "Memory in use is not work being done",
-        f"nvidia-smi shows {memory(fit.used_mib or reserved)}, but between steps tensors hold {memory(allocated)}. Most of the rest is PyTorch's cache.",
+        f"nvidia-smi shows {memory(fit.used_mib or reserved)}, "
+        f"but between steps tensors hold {memory(allocated)}. Most of the rest is PyTorch's cache.",
         "Nothing to do: judge the GPU by its utilisation",
         severity="note",
         evidence={"allocated_mib": allocated, "reserved_mib": reserved},

@@ -7,7 +7,7 @@ from statistics import median
 
 from gpu_callbacks.analysis.budget import WAITS, hottest
 from gpu_callbacks.analysis.rule import Unknown, costly, need_steps, per_step_ms, rule
-from gpu_callbacks.analysis.rules import data, gpu, loop
+from gpu_callbacks.analysis.rules import card, data, loop
 from gpu_callbacks.analysis.timeline import Timeline
 from gpu_callbacks.report import Finding
 from gpu_callbacks.units import millis
@@ -21,8 +21,8 @@ _OWN_CAUSES = (
     loop.slow_callback,
     loop.frequent_checkpoints,
     loop.anomaly_detection_left_on,
-    gpu.clock_held_down,
-    gpu.another_process_on_the_card,
+    card.clock_held_down,
+    card.another_process_on_the_card,
 )
 
 
@@ -35,7 +35,7 @@ def own_ms(rank: Timeline) -> float:
         own_s = sum(
             cost.host_s for cost in (budget.host_code, budget.cache, budget.checkpoint, *budget.callbacks.values())
         )
-        for cause in (gpu.clock_held_down, gpu.another_process_on_the_card):
+        for cause in (card.clock_held_down, card.another_process_on_the_card):
             with suppress(Unknown):
                 own_s += (finding.cost_s or 0) if (finding := cause(rank)) else 0
     else:
@@ -55,7 +55,7 @@ def one_rank_is_slower(fit: Timeline) -> Finding | None:
     extra_ms = ranks[slow] - (usual_ms := median(ms for rank, ms in ranks.items() if rank is not slow))
     if not costly(fit, cost_s := extra_ms * len(fit.train) / 1000) or extra_ms < usual_ms / 2:
         return None
-    causes = []
+    causes: list[Finding] = []
     for find in _OWN_CAUSES:
         with suppress(Unknown):
             causes += filter(None, [find(slow)])
