@@ -1,4 +1,4 @@
-"""What a monitor adds to a near-empty step: python benchmarks/cost.py [--turns N] [--out FOLDER] [--traceml PYTHON]
+"""What a monitor adds to a near-empty step: python benchmarks/cost.py [--turns N] [--out FOLDER] [--traceml COMMAND]
 
 Short fits take turns in one process, because the machine's speed drifts between processes by more than we cost.
 """
@@ -139,33 +139,43 @@ def take_turns(fit, makers, turns):
     return {name: added(times[name][1:], times["none"][1:]) for name in makers if name != "none"}
 
 
-def traceml_alone(turns):
-    """It patches torch for good, so the fits without it come first."""
-    base = [timed(fit_lightning, None) for _ in range(turns + 1)]
-    from traceml_ai.integrations import lightning as traceml
+def time_alone(which, turns):
+    if which == "traceml":
+        from traceml_ai.integrations import lightning as traceml
 
-    traceml.init()
-    return added([timed(fit_lightning, traceml.TraceMLCallback) for _ in range(turns + 1)][1:], base[1:])
+        traceml.init()
+    make = traceml.TraceMLCallback if which == "traceml" else None
+    Path("times.json").write_text(json.dumps([timed(fit_lightning, make) for _ in range(turns + 1)][1:]))
+
+
+def traceml_apart(command, turns):
+    """It patches torch and wants its launcher, so it and its baseline get processes of their own, in turn."""
+    launchers = {"none": [sys.executable, __file__], "traceml": [command, "run", __file__, "--args"]}
+    times = {which: [] for which in launchers}
+    for which in [*launchers] * 2:
+        with tempfile.TemporaryDirectory() as folder:
+            words = [*launchers[which], f"--alone={which}", f"--turns={max(2, turns // 5)}"]
+            subprocess.run(words, cwd=folder, capture_output=True, check=True)
+            times[which] += json.loads(Path(folder, "times.json").read_text())
+    return added(times["traceml"], times["none"])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=100)
     parser.add_argument("--out", type=Path)
-    parser.add_argument("--traceml", metavar="PYTHON", help="an interpreter that has traceml-ai==0.5.0 and Lightning")
-    parser.add_argument("--traceml-alone", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--traceml", metavar="COMMAND", help="the traceml command, from traceml-ai==0.5.0")
+    parser.add_argument("--alone", help=argparse.SUPPRESS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    if options.traceml_alone:
-        print(json.dumps(traceml_alone(options.turns)))
+    if options.alone:
+        time_alone(options.alone, options.turns)
         return 0
     results = {name: take_turns(fit, makers, options.turns) for name, (fit, makers) in monitors().items()}
     if options.traceml:
-        command = [options.traceml, __file__, "--traceml-alone", f"--turns={options.turns}"]
-        lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
-        results["lightning"]["TraceML"] = json.loads(next(line for line in lines if line.startswith('{"step_us"')))
+        results["lightning"]["TraceML"] = traceml_apart(options.traceml, options.turns)
     print(f"On {torch.cuda.get_device_name()}, {options.turns} turns of {STEPS} steps")
     for framework, rows in results.items():
         for name, row in rows.items():

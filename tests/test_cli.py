@@ -90,6 +90,7 @@ def test_watch_passes_on_output_and_exit_status(shell):
 def test_watch_passes_on_signals(number):
     command = [*GPUDIAG, "watch", "--", sys.executable, "-c", "import time; print(flush=True); time.sleep(100)"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
     with subprocess.Popen(command, **pipes, env=child_environment(), start_new_session=True) as process:
         process.stdout.readline()
         process.send_signal(number)

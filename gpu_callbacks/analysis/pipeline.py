@@ -7,7 +7,6 @@ from functools import cached_property
 
 import numpy as np
 
-from gpu_callbacks.analysis.budget import WAITS
 from gpu_callbacks.analysis.timeline import Timeline, weighted_mean
 from gpu_callbacks.data import Floats
 
@@ -89,10 +88,7 @@ class Pipeline:
         timeline = self._timeline
         if timeline.fit.device == "cpu":
             return float(self._step.mean()) * min(timeline.fit.model.threads or 1, timeline.cores or 1)
-        train = timeline.train
-        return float(train.host.sum() - timeline.budget.host_s(*WAITS) + train.paused.median() * len(train)) / len(
-            train
-        )
+        return float(timeline.train.host.mean() + timeline.train.other.median())  # waiting for the GPU spins
 
     def _start_s(self, workers: int, cores: float) -> float:
         if self.workers and self._starts.any() and not self.loader.persistent_workers:

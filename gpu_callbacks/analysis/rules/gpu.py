@@ -10,6 +10,7 @@ from gpu_callbacks.analysis.rule import (
     costly,
     need,
     need_stacks,
+    need_steps,
     need_util,
     per_step_ms,
     rule,
@@ -30,6 +31,7 @@ MEMORY_TO_PLAN_WITH = 0.8  # of the card, leaving room for fragmentation
 def frozen_layers_leave_little_to_do(fit: Timeline) -> Finding | None:
     """The GPU is under-used, and the same job unfrozen would keep it busy."""
     need_util(fit)
+    need_steps(fit)
     need(known(fit.train.trainable_pct.max()), "which layers are frozen is unknown: pass model= to track()")
     frozen = [one for one in fit.stretches if (one.trainable_pct or 0) < FROZEN_PCT and one.gpu_util_pct is not None]
     stretch = min(frozen, key=lambda one: one.gpu_util_pct or 0, default=None)
@@ -153,6 +155,7 @@ def _fetching_per_batch_s(fit: Timeline) -> float:
 @rule("gpu.fp32")
 def full_precision_on_tensor_cores(fit: Timeline) -> Finding | None:
     util, card = need_util(fit), fit.fit.card
+    need_steps(fit)
     reduced = need(fit.fit.model.reduced_precision, "the precision is unknown without the model")
     generation = int(need(card.capability, "the card's generation is unknown").split(".")[0])
     if reduced or util < BUSY_PCT or fit.has_neighbours or generation < 7 or "GTX" in (card.name or ""):
@@ -193,7 +196,7 @@ def idle_without_a_named_cause(fit: Timeline) -> Finding | None:
             else "waiting too: on disk, network or a lock"
         )
         detail = (
-            f"It is busy {util:.0f}% of the time in which the command works on it. "
+            f"Once the command is on it, it is busy {util:.0f}% of the time. "
             f"With {cores:.1f} cores busy, the host is {host}."
         )
     if fit.from_outside or fit.fit.source == "csv":

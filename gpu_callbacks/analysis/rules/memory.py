@@ -135,6 +135,7 @@ def _smaller_batch(size: int, wanted_mib: float | None, room_mib: float) -> int:
 @rule("memory.near-limit")
 def peak_close_to_the_limit(fit: Timeline) -> Finding | None:
     need_gpu(fit)
+    need_steps(fit)
     reserved = need(known(fit.steps.mem_reserved_mib.max()), "PyTorch's own count of memory is not in the file")
     total = need(fit.total_mib, "the card's size is unknown")
     outside = max(0, known((fit.steps.mem_used_mib - fit.steps.mem_reserved_mib).median()) or 0)
@@ -162,6 +163,7 @@ def peak_close_to_the_limit(fit: Timeline) -> Finding | None:
 @rule("memory.cached")
 def cache_looks_like_work(fit: Timeline) -> Finding | None:
     util = need_util(fit)
+    need_steps(fit)
     reserved = need(known(fit.steps.mem_reserved_mib.median()), "PyTorch's own count of memory is not in the file")
     allocated = known(fit.steps.mem_allocated_mib.median()) or 0
     if util >= BUSY_PCT or reserved - allocated < max(allocated, min(CACHE_MIB, (fit.total_mib or np.inf) / 4)):
