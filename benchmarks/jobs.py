@@ -39,6 +39,7 @@ class Job:
     frozen_epochs: int = 0
     reads_loss: bool = False
     device: str = "cuda"
+    precision: str | None = None
     # The faults
     io_ms: float = 0
     cpu_ms: float = 0
@@ -258,6 +259,7 @@ def fit_lightning(job, net, faults, diag):
     trainer = pl.Trainer(
         accelerator="auto" if job.device == "cuda" else job.device,
         devices=1,
+        precision=job.precision,
         max_epochs=job.epochs,
         accumulate_grad_batches=job.accumulate,
         detect_anomaly=bool(job.anomaly),
@@ -302,6 +304,8 @@ def fit_fastai(job, net, faults, diag):
         job, net, faults.folder, splitter=lambda net: [list(net.body.parameters()), list(net.head.parameters())]
     )
     learn.loss_func = loss
+    if job.precision:
+        learn.to_bf16()
     callbacks = [*[diag] * bool(diag), *[Uploader()] * bool(job.callback_ms)]
     callbacks += [GradientAccumulation(job.accumulate * job.batch_size)] * (job.accumulate > 1)
     if job.frozen_epochs >= job.epochs:

@@ -125,6 +125,7 @@ class Fit:
     rank: int = 0
     world_size: int = 1
     local_ranks: int = 1
+    own_cores: bool = False  # `machine.cores` are this rank's alone
     source: str = "loop"  # fastai, lightning, loop, csv, nvidia-smi, watch or check
     callback: str | None = None  # the same for all fits of one callback
     started: float | None = None  # Unix time

@@ -16,6 +16,8 @@ class SlowOnOneRank(Points):
     def __getitem__(self, index):
         if dist.is_initialized() and dist.get_rank() == 1 and sys.argv[3] == "loader":
             time.sleep(0.005)
+        if sys.argv[3] == "raises" and index > 200:
+            raise MemoryError
         return super().__getitem__(index)
 
 

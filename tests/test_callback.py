@@ -136,7 +136,7 @@ def test_validation_in_mid_epoch_and_leaving_a_pass_early():
                 assert diag.report.steps == 3
             if index == 5:
                 break
-    assert len(batches) == 10 and "".join(stage[0] for stage in diag.steps.stage) == "tttvvvttt"
+    assert (len(batches), batches.stop) == (10, 10) and "".join(stage[0] for stage in diag.steps.stage) == "tttvvvttt"
 
 
 @pytest.mark.parametrize("framework", EVERY_FRAMEWORK)

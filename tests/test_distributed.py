@@ -41,6 +41,12 @@ def test_lightning(shell, tmp_path, strategy):
     assert ("parent's report: None" in done.stdout) == (strategy != "ddp")
 
 
+@needs("lightning")
+def test_a_failure_in_spawned_ranks_is_recorded(shell, tmp_path):
+    assert shell(sys.executable, SCRIPT, "lightning", "ddp_notebook", "raises").returncode == 1
+    assert gpu_callbacks.load(tmp_path / "run").report.ended_by == "MemoryError"
+
+
 @needs("fastai")
 @needs("accelerate")
 def test_fastai(shell, tmp_path):

@@ -142,6 +142,12 @@ def test_seven_of_eight_gpus_are_idle(gpu):
     assert unused.evidence["idle_gpus"] == [1, 2, 3, 4, 5, 6, 7] and "distrib_ctx" in unused.fix
 
 
+@pytest.mark.parametrize("framework", ["fastai", "lightning"])
+def test_the_frameworks_mixed_precision_is_seen(gpu, framework):
+    report = gpu(diagnosed(framework, "tabular", 120, precision="bf16-mixed", **SHORT))
+    assert report.gpu_util_pct > 70 and ids(report) == []
+
+
 def test_mixed_precision_is_not_advised_twice(gpu):
     def job():
         import torch

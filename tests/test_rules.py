@@ -44,6 +44,10 @@ def test_computing_workers_fit_this_ranks_share_of_the_cores(cores, local_ranks,
     assert (slow.id, slow.change) == ("data.cpu-bound", {"num_workers": workers})
 
 
+def test_cores_that_are_bound_to_a_rank_are_not_divided_again():
+    assert report_of(data_ms=120, columns=COMPUTES, cores=8, local_ranks=8, own_cores=True).verdict == "data.cpu-bound"
+
+
 def test_workers_fit_the_memory():
     machine = Machine(cores=64, ram_free_mib=4000)
     slow = report_of(data_ms=400, loader=Loader(0, 32, start_method="fork", batch_mib=150), machine=machine).findings[0]
@@ -140,6 +144,14 @@ def test_a_neighbour_that_arrives_in_mid_fit_is_measured():
         gpu_ms=30, columns=columns, samples={"other_processes": (np.arange(0.1, 6, 0.1) > 2).astype(int)}
     )
     assert report.verdict == "gpu.shared" and report.findings[0].speedup == pytest.approx(1.5, rel=0.05)
+
+
+def test_transforms_on_the_gpu_are_blamed_neither_on_the_loader_nor_on_an_idle_neighbour():
+    busy = {"gpu_util_pct": 98}
+    report = report_of(
+        data_ms=15, source="fastai", util_before_pct=0, columns=busy, samples={**busy, "other_processes": 1}
+    )
+    assert problems(report) == []
 
 
 def test_ranks_that_are_equally_slow_have_no_straggler():

@@ -62,6 +62,8 @@ class FastaiHooks(Diag):
         monitor.cleanups.append(Patch(learn, "_with_events", self._with_events).undo)
         with suppress(TypeError):
             monitor.fit.planned_steps = learn.n_epoch * len(learn.dls.train)
+        if any("MixedPrecision" in base.__name__ for callback in learn.cbs for base in type(callback).__mro__):
+            monitor.fit.model.reduced_precision = True
         monitor.start(device_of(learn.model), asked_before=True)
         if self._settings.log and (recorder := vars(learn).get("recorder")):
             # Only the header needs the names. Left in, they would shift users' `metric_names[1:-1]`.

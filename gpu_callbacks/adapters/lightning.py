@@ -38,6 +38,7 @@ def _inherited(hook: Any) -> bool:
 class LightningHooks(Diag):
     _chose_accelerator = False
     _logged_s = 0.0
+    _handled: int | None = None
 
     @property
     def state_dict(self) -> Any:
@@ -73,7 +74,19 @@ class LightningHooks(Diag):
             (trainer.strategy, "batch_to_device", self._begin_step),
         ):
             monitor.cleanups.append(Patch(owner, name, partial(_after, hook)).undo)
+        monitor.cleanups.append(Patch(trainer.fit_loop, "run", self._run_loop).undo)
+        if not str(trainer.precision).startswith(("32", "64")):
+            monitor.fit.model.reduced_precision = True
         monitor.start(str(trainer.strategy.root_device), self._chose_accelerator, local_ranks=trainer.num_devices)
+
+    def _run_loop(self, original: Callable[[], None]) -> None:
+        """A spawned rank gets no `on_exception`."""
+        try:
+            original()
+        except BaseException as error:
+            self._handled = id(error)
+            self._finish(error)
+            raise
 
     @guarded(STEPS)
     def _epoch_began(self, *args: Any) -> None:
@@ -145,13 +158,9 @@ class LightningHooks(Diag):
 
     @guarded(STEPS)
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        # With a driver that is too old, fit() raises before setup().
         in_children = type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
-        if (
-            self._monitor is None
-            and trainer.state.fn == "fit"
-            and not in_children
-            and not isinstance(exception, CPUFallbackError)
-        ):
-            self._begin("lightning")
+        told = self._handled == id(exception) or isinstance(exception, CPUFallbackError)
+        self._handled = None
+        if self._monitor is None and trainer.state.fn == "fit" and not (in_children or told):
+            self._begin("lightning")  # with a driver that is too old, fit() raises before setup()
         self._finish(exception)

@@ -79,6 +79,12 @@ class Tracked(Generic[T]):
     def __init__(self, diag: LoopHooks, loader: Iterable[T], stage: str) -> None:
         self._diag, self._loader, self._stage = diag, loader, stage
 
+    def __getattr__(self, name: str) -> Any:
+        """So that it can stand in for the loader: `.dataset`, `.sampler` and so on."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
 

@@ -55,7 +55,7 @@ class Pipeline:
             weights = self._rows.seconds
         if (cpu := weighted_mean(steps.loader_cpu_pct, weights)) is None:
             return None
-        return cpu / 100, (weighted_mean(steps.loader_runqueue_pct, weights) or 0) / 100
+        return min(cpu, 100) / 100, (weighted_mean(steps.loader_runqueue_pct, weights) or 0) / 100
 
     def _later_wait(self, batch_s: Floats, workers: int, core_bound_s: Floats) -> Floats:
         """Batches come in rounds, one from each worker, and the last round still has to be trained on."""

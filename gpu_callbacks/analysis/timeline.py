@@ -15,6 +15,7 @@ from gpu_callbacks.report import Stretch
 
 ENOUGH_STEPS = 5
 ENOUGH_S = 1.0  # NVML averages over up to a second, so it says little about less
+NEIGHBOUR_UTIL_PCT = 20  # a desktop stays below this
 WARM_UP_STEPS = 4
 NVML_ERROR = 0.1  # how far its utilisation may be off, as a share of the time
 
@@ -173,7 +174,10 @@ class Timeline:
 
     @cached_property
     def has_neighbours(self) -> bool:
-        return bool((self.samples.other_processes.fillna(0) > 0).any())
+        """Other processes that may be in the utilisation. Those that were idle when the fit began are not."""
+        listed, before = self.samples.other_processes.dropna(), self.fit.util_before_pct
+        idle = listed.iloc[0] if len(listed) and before is not None and before < NEIGHBOUR_UTIL_PCT else 0
+        return bool((listed > idle).any())
 
     @cached_property
     def wait_s(self) -> float:
@@ -203,7 +207,7 @@ class Timeline:
     @property
     def cores(self) -> float | None:
         """This rank's share of the machine's."""
-        return self.fit.machine.cores and self.fit.machine.cores / self.fit.local_ranks
+        return self.fit.machine.cores and self.fit.machine.cores / (1 if self.fit.own_cores else self.fit.local_ranks)
 
     @property
     def total_mib(self) -> float | None:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from gpu_callbacks.record.snapshot import Frame
 
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_STDLIB = os.path.normcase(sysconfig.get_path("stdlib") + os.sep)
 _FRAMEWORKS = {
     *("fastai", "fastcore", "fastprogress", "fasttransform", "plum", "accelerate", "gpu_callbacks"),
     *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"),
@@ -128,7 +128,9 @@ class StackReader:
         module = str(names.get("__name__"))
         file, package = code.co_filename, module.partition(".")[0]
         installed = (
-            "-packages" + os.sep in file or file.startswith(_STDLIB) or (file[:1] == "<" and module != "__main__")
+            "-packages" + os.sep in file
+            or os.path.normcase(file).startswith(_STDLIB)
+            or (file[:1] == "<" and module != "__main__")
         )
         if file == self._user_file or not (installed or package in _FRAMEWORKS or package == "torch"):
             owner = "user"

@@ -18,7 +18,10 @@ class Call(Generic[T]):
         self._value: T | None = None
         self._error: Exception | None = None
         self._thread = threading.Thread(target=self._run, args=(function,), name="gpudiag-call", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:  # Python 3.12 starts no thread during exit
+            self._run(function)
 
     def _run(self, function: Callable[[], T]) -> None:
         try:
@@ -27,7 +30,8 @@ class Call(Generic[T]):
             self._error = error
 
     def done(self, timeout: float = 0) -> bool:
-        self._thread.join(timeout)
+        if self._thread.is_alive():
+            self._thread.join(timeout)
         return not self._thread.is_alive()
 
     def result(self, timeout: float = 0) -> T | None:

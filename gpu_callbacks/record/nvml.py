@@ -19,7 +19,8 @@ _START_ERRORS = {
 # Renamed calls: an old driver has only the second, which NVIDIA will remove.
 _TEMPERATURE = ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature")
 _THROTTLE_REASONS = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
-_REFUSALS = (pynvml.NVMLError, getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError))
+# Some WSL2 drivers give a name that does not decode.
+_REFUSALS = (pynvml.NVMLError, getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError), UnicodeDecodeError)
 
 
 @dataclass

@@ -100,9 +100,13 @@ def _start_method() -> str:
 
 
 def _shards(dataset: Any) -> bool:
-    """Whether the dataset's code asks which worker it is in."""
-    methods = (method for base in type(dataset).__mro__ for method in vars(base).values())
-    return any("get_worker_info" in method.__code__.co_names for method in methods if inspect.isfunction(method))
+    """Whether the dataset's code asks which worker it is in, or its library is known to."""
+    bases = type(dataset).__mro__
+    if any(base.__module__.partition(".")[0] in ("datasets", "webdataset", "litdata", "streaming") for base in bases):
+        return True
+    methods = [method for base in bases for method in vars(base).values() if inspect.isfunction(method)]
+    helpers = [method.__globals__.get(name) for method in methods for name in method.__code__.co_names]
+    return any("get_worker_info" in one.__code__.co_names for one in methods + helpers if inspect.isfunction(one))
 
 
 def running_workers(source: Any) -> list[int]:

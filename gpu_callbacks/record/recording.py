@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 import time
 from array import array
 from bisect import bisect_left
@@ -20,6 +21,8 @@ STEP_FIELDS = (
     *("num_workers", "fetch_cpu_s", "fetch_queued_s", "mem_allocated_mib", "mem_reserved_mib"),
 )
 SAMPLE_FIELDS = tuple(name for name in SAMPLE_COLUMNS if name not in ("fit", "rank"))
+# Windows counts CPU time in ticks. There a step's share may pass 100%, so that the mean over steps is right.
+CPU_TICK_S = 1 / 64 if sys.platform == "win32" else 0.0
 SETTLED_AFTER_S = 2.0  # a step's row takes nothing from samples later than this, so it can be written for good
 
 
@@ -98,7 +101,9 @@ class Recording:
         timed = _columns(self.gpu_times, ("gap", "step"), start, start + count)
         gap, on_gpu = (np.append(times, np.full(count - len(times), nan)) for times in timed.values())
         fetch = np.where(raw["fetch_s"] > 0, raw["fetch_s"], nan)
-        cpu, queued = (np.clip(100 * raw[name] / fetch, 0, 100) for name in ("fetch_cpu_s", "fetch_queued_s"))
+        cpu, queued = (
+            100 * np.clip(raw[name], 0, fetch + CPU_TICK_S) / fetch for name in ("fetch_cpu_s", "fetch_queued_s")
+        )
         sampled = self._sampled(raw["time_s"] - raw["fetch_s"] - raw["host_s"] - raw["other_s"], raw["time_s"])
         for name, in_this_thread in (("loader_cpu_pct", cpu), ("loader_runqueue_pct", queued)):
             sampled[name] = np.where(raw["num_workers"] > 0, np.where(raw["valid"], nan, sampled[name]), in_this_thread)

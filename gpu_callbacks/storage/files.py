@@ -9,7 +9,7 @@ import stat
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
@@ -69,9 +69,18 @@ def replacing(path: Path, draft_name: str) -> Iterator[BinaryIO]:
         with draft.open("wb") as file:
             yield file
             sync(file)
-        os.replace(draft, path)
+        _replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _replace(draft: Path, path: Path) -> None:
+    """Windows refuses while a reader or a virus scanner has the file open."""
+    for _ in range(20):
+        with suppress(PermissionError):
+            return os.replace(draft, path)
+        time.sleep(0.1)
+    os.replace(draft, path)
 
 
 def sync(file: BinaryIO) -> None:

@@ -13,11 +13,10 @@ from gpu_callbacks.analysis.rule import (
     need_gpu,
     rule,
 )
-from gpu_callbacks.analysis.timeline import Timeline, known
+from gpu_callbacks.analysis.timeline import NEIGHBOUR_UTIL_PCT, Timeline, known
 from gpu_callbacks.report import Finding
 from gpu_callbacks.units import memory, millis
 
-NEIGHBOUR_UTIL_PCT = 20  # a desktop stays below this
 NEIGHBOUR_MEMORY_SHARE = 0.25
 UNUSED_PCT = 5
 BRAKES, HEAT = 0x8 | 0x80, 0x20 | 0x40  # 0x4, the power cap, is normal under load
@@ -61,7 +60,8 @@ def _time_lost_to_neighbours(fit: Timeline, others: int) -> tuple[float, str]:
         if costly(fit, lost_s := float((shared - alone) * crowded.sum())):
             return lost_s, f"A step takes {millis(1000 * shared)} beside it, and {millis(1000 * alone)} without."
     # With nothing of ours queued, whatever NVML counts beyond our steps is theirs.
-    ours_pct = 100 * (fit.rows.on_gpu.sum() + fit.pause_s) / fit.steady_s
+    transforms_s = fit.rows.waited.sum() if fit.fit.source == "fastai" else 0  # its loader may use the GPU
+    ours_pct = 100 * (fit.rows.on_gpu.sum() + fit.pause_s + transforms_s) / fit.steady_s
     beyond = (fit.steady_util_pct or 0) - ours_pct
     if max(before, beyond) < NEIGHBOUR_UTIL_PCT:
         return 0.0, ""

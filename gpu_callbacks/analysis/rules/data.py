@@ -157,9 +157,7 @@ def _describe(fit: Timeline, name: str, evidence: dict[str, Any]) -> tuple[str, 
 def _caveats(fit: Timeline, name: str, plan: Plan | None, in_this_process: bool) -> list[str]:
     loader, notes = fit.loader(), []
     if loader.unsharded:
-        notes.append(
-            "For more than one worker, split the IterableDataset by get_worker_info(): each would read all of it"
-        )
+        notes.append("Before adding workers, make sure that the IterableDataset splits its data by get_worker_info()")
     if plan and not loader.num_workers and loader.start_method not in ("fork", None):
         notes.append(
             "Workers import your code again: define the dataset in a .py file, "

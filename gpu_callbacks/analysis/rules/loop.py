@@ -88,7 +88,7 @@ def slow_callback(fit: Timeline) -> Finding | None:
         fix = (
             "Trainer(log_every_n_steps=200)"
             if name.endswith("Logger")
-            else f"Trainer(callbacks=[{name}(refresh_rate=50)])"
+            else "Trainer(callbacks=[TQDMProgressBar(refresh_rate=50)])"
         )
     elif name == "ProgressCallback":
         fix = "with learn.no_bar(): ..."

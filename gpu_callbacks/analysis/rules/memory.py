@@ -95,6 +95,8 @@ def why_memory_ran_out(fit: Timeline) -> Finding | None:
     elif wanted and scattered >= max(short_by, LARGE_SHARE * total):
         cause, why = "fragmentation", f"{memory(scattered)} is free in PyTorch's cache, but in pieces too small"
         fix = "Before starting Python: export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+        if fit.fit.machine.system == "Windows":  # which has no expandable segments
+            fix = 'Before starting Python: $env:PYTORCH_CUDA_ALLOC_CONF="max_split_size_mb:128"'
     elif failure.stage == "valid":
         cause, why = "validation", "it happened in validation"
         fix = "Validate under torch.no_grad(), keep no outputs on the GPU, and use smaller validation batches"
