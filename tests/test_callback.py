@@ -6,6 +6,7 @@ import io
 import json
 import pickle
 import sys
+import time
 import weakref
 
 import pandas as pd
@@ -110,6 +111,18 @@ def test_time_in_a_library_names_the_call_and_the_function_under_it():
         list(diag.track(DataLoader(Parsed(800), 8), model=network()))
     location = finding(diag.report, "data.cpu-bound").location
     assert (location.function, location.library) == ("__getitem__", "json.dumps")
+
+
+def test_a_rare_slow_read_among_fast_ones_is_still_waiting():
+    class Patchy(Points):
+        def __getitem__(self, index):
+            if index % 80 == 40:
+                time.sleep(0.1)
+            return index
+
+    with quiet() as diag:
+        list(diag.track(DataLoader(Patchy(800), 8), model=network()))
+    assert diag.report.verdict == "data.io-bound"
 
 
 def test_a_stream_that_does_not_shard_is_never_given_several_workers():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import nan
+from math import isnan, nan
 from time import perf_counter, thread_time
 from typing import Any
 
@@ -15,7 +15,7 @@ from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.record.schedstat import RunQueue
 
 READ_GPU_EVERY_S = 0.02  # memory and finished events; shorter steps share a reading
-SHORT_FETCH_S = 0.001  # below this, asking the kernel how a fetch was spent is not worth its cost
+SHORT_FETCH_S = 0.001  # after a fetch this short, reading the run queue is not worth its cost
 
 
 @dataclass(slots=True)
@@ -69,17 +69,15 @@ class StepTimer:
         if self.fetching_since is None:
             self.stage, self.phase = current.stage, "fetch"
             self.fetching_since = perf_counter()
-            if not self._fetch_s < SHORT_FETCH_S or not current.batch:
-                self._cpu_mark, self._queued_mark = thread_time(), self._runqueue.seconds()
+            self._cpu_mark = thread_time()
+            self._queued_mark = nan if self._fetch_s < SHORT_FETCH_S and current.batch else self._runqueue.seconds()
 
     def step_began(self, current: Pass, batch: Any) -> None:
         self._began = now = perf_counter()
         self._fetch_s = now - (self.fetching_since or now)
-        self._fetch_cpu = self._fetch_queued = nan
-        if self._cpu_mark == self._cpu_mark:
-            self._fetch_cpu = thread_time() - self._cpu_mark
-            self._fetch_queued = self._runqueue.seconds() - self._queued_mark
-        self._cpu_mark = nan
+        self._fetch_cpu = thread_time() - self._cpu_mark
+        self._fetch_queued = nan if isnan(self._queued_mark) else self._runqueue.seconds() - self._queued_mark
+        self._cpu_mark = self._queued_mark = nan
         self.fetching_since, self._open = None, current
         self.stage, self.phase = current.stage, "step"
         if self._clock:
