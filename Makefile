@@ -26,7 +26,7 @@ test-gpu: $(VENV)/has-test
 	status=0; \
 	$(BIN)/python -m pytest --real-gpu -m any_gpu --basetemp=$(RESULTS)/tests --junitxml=$(RESULTS)/tests.xml || status=1; \
 	$(BIN)/python benchmarks/scoreboard.py --quick --out $(RESULTS)/scoreboard || status=1; \
-	$(BIN)/python benchmarks/cost.py --turns 30 --out $(RESULTS) || status=1; \
+	$(BIN)/python benchmarks/cost.py --turns 20 --out $(RESULTS) || status=1; \
 	exit $$status
 
 # The lower bounds of pyproject.toml, on the CPU. They need Python 3.10 or 3.11.

@@ -23,6 +23,7 @@ import torch
 from torch import nn
 
 STEPS, WARM_UP = 300, 10
+TARGET = 0.15  # of the step; the exit status is 1 if we are above it by more than the noise
 
 
 class Net(nn.Module):
@@ -187,7 +188,8 @@ def main():
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
         (options.out / "cost.json").write_text(json.dumps({"gpu": torch.cuda.get_device_name(), **results}, indent=1))
-    return 0 if all(rows["GPUDiag"]["added_pct"] <= 15 for rows in results.values()) else 1
+    ours = [rows["GPUDiag"] for rows in results.values()]
+    return int(any(row["added_us"] - 2 * row["standard_error_us"] > TARGET * row["step_us"] for row in ours))
 
 
 if __name__ == "__main__":

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-log = logging.getLogger("gpu_callbacks")
+
+def log(message: str, error: BaseException | None = None) -> None:
+    """Logged, since a warning can be made to raise."""
+    import logging  # a third of our import time
+
+    logger = logging.getLogger("gpu_callbacks")
+    logger.warning("GPUDiag: %s", message)
+    if error:
+        logger.debug("GPUDiag: traceback", exc_info=error)
 
 
 def one_line(error: BaseException) -> str:
@@ -14,11 +21,10 @@ def one_line(error: BaseException) -> str:
 
 
 def tell(faults: dict[str, str], part: str, error: BaseException) -> None:
-    """Note that a part failed, and say so the first time. Logged, since a warning can be made to raise."""
+    """Note that a part failed, and say so the first time."""
     if part not in faults:
         faults[part] = one_line(error)
-        log.warning("GPUDiag: %s failed; training is not affected (%s)", part, faults[part])
-        log.debug("GPUDiag: traceback", exc_info=error)
+        log(f"{part} failed; training is not affected ({faults[part]})", error)
 
 
 @contextmanager

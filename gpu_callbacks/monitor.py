@@ -23,6 +23,7 @@ from gpu_callbacks.faults import contained
 from gpu_callbacks.history import History
 from gpu_callbacks.record.background import Ticker
 from gpu_callbacks.record.machine import describe_machine, probe_cuda
+from gpu_callbacks.record.objects import describe_model
 from gpu_callbacks.record.ranks import Exchange
 from gpu_callbacks.record.recorder import Recorder
 from gpu_callbacks.record.recording import Recording
@@ -115,21 +116,23 @@ class Monitor:
 
     def begin_pass(self, stage: str, epoch: int, source: Any, model: Any) -> Pass:
         current = self.passes[stage] = self._recorder.begin_pass(stage, epoch, source, model)
-        if not self._greeted and stage == "train" and self.fit.device:
-            self._greet(current)
+        if stage == "train" and self.fit.device:
+            self.greet(model)
         return current
 
-    def first_step_ended(self, current: Pass) -> None:
+    def first_step_ended(self) -> None:
         """With no model to look at, only the first step shows which device is in use."""
         if self.fit.device is None:
             self._settle_device(None, last_chance=True)
-            self._greet(current)
+            self.greet(self.model)
 
-    def _greet(self, current: Pass) -> None:
-        self._greeted = True
-        if self._settings.verbose and self.fit.rank == 0:
+    def greet(self, model: Any) -> None:
+        """Once, when it is settled which layers train."""
+        if not self._greeted and self._settings.verbose and self.fit.rank == 0:
+            self._greeted = True
             with contained(self.fit.faults, "printing"):
-                console.say(opening_text(self.fit, None if isnan(current.trainable_pct) else current.trainable_pct))
+                below_bar = "\n" * (self.fit.source == "lightning")  # whose progress bar is up by now
+                console.say(below_bar + opening_text(self.fit, describe_model(model, self.fit.model)))
 
     def figures(self, since_s: float) -> dict[str, float]:
         """What has been measured lately, for the framework's own table or logger."""

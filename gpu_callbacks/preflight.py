@@ -27,7 +27,7 @@ def warn(message: str) -> None:
         # With no registry it shows on every fit, where warn() would show it once.
         warnings.warn_explicit(message, CPUFallbackWarning, "GPUDiag", 0, module="gpu_callbacks")
     except CPUFallbackWarning:  # warnings are errors here, but only on_cpu="raise" may stop a fit
-        log.warning("GPUDiag: %s", message)
+        log(message)
 
 
 def check_interpreter() -> Report:

@@ -65,6 +65,7 @@ class FastaiHooks(Diag):
         if any("MixedPrecision" in base.__name__ for callback in learn.cbs for base in type(callback).__mro__):
             monitor.fit.model.reduced_precision = True
         monitor.start(device_of(learn.model), asked_before=True)
+        monitor.greet(learn.model)
         if self._settings.log and (recorder := vars(learn).get("recorder")):
             # Only the header needs the names. Left in, they would shift users' `metric_names[1:-1]`.
             names, recorder.metric_names = recorder.metric_names, recorder.metric_names + list(COLUMNS)

@@ -72,7 +72,7 @@ class LoopHooks(Diag):
         if monitor := self._monitor:
             monitor.timer.fetch_began(current)
             if current.batch == 1:
-                monitor.first_step_ended(current)
+                monitor.first_step_ended()
 
 
 class Tracked(Generic[T]):

@@ -57,10 +57,13 @@ class Cores:
         self._before = self._busy_and_total()
 
     def busy_pct(self) -> float | None:
-        """Since the call before."""
-        before, self._before = self._before, self._busy_and_total()
-        busy, total = self._before[0] - before[0], self._before[1] - before[1]
-        return min(100.0, max(0.0, 100 * busy / total)) if total > 0 else None
+        """Since the last answer. None if that is too recent: the kernel counts in hundredths of a second."""
+        now = self._busy_and_total()
+        busy, total = now[0] - self._before[0], now[1] - self._before[1]
+        if total < 0.05 * self.count:
+            return None
+        self._before = now
+        return min(100.0, max(0.0, 100 * busy / total))
 
     def _busy_and_total(self) -> tuple[float, float]:
         if self._usage and (words := _words(self._usage)):

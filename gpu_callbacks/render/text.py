@@ -11,6 +11,7 @@ from gpu_callbacks.report import Finding, Location, Report
 from gpu_callbacks.units import count, duration, memory, percent
 
 WIDTH = 100
+MOST_STRETCHES = 10
 IN_FULL = 3  # findings; the rest get one line each
 _PLAIN = str.maketrans({"·": "|", "✗": "x", "✓": "+", "×": "x", "█": "#", **dict.fromkeys("▏▎▍▌▋▊▉", "")})
 
@@ -75,8 +76,9 @@ def gain(finding: Finding, wall_s: float | None) -> str | None:
 
 def side_by_side(report: Report) -> list[str]:
     """A line for each earlier fit and each stretch of frozen layers, or for each GPU of a log."""
-    lines = []
-    for one in report.stretches if len(report.stretches) > 1 else ():
+    left_out = len(report.stretches) - MOST_STRETCHES
+    lines = [f"({left_out} earlier lines are in report.stretches)"] * (left_out > 0)
+    for one in report.stretches[-MOST_STRETCHES:] if len(report.stretches) > 1 else ():
         epochs = (
             f"epoch {one.first_epoch}"
             if one.first_epoch == one.last_epoch
