@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 def say(text: str, stream: TextIO | None = None) -> None:
     if stream := stream or sys.stdout:
-        print(encodable(text, getattr(stream, "encoding", None) or "utf-8"), file=stream, flush=True)
+        # In one piece: half a line makes the redirect of Rich's progress bar recurse in a notebook.
+        stream.write(encodable(f"{text}\n", getattr(stream, "encoding", None) or "utf-8"))
+        stream.flush()
 
 
 def show(report: Report) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 def log(message: str, error: BaseException | None = None) -> None:
@@ -11,9 +11,10 @@ def log(message: str, error: BaseException | None = None) -> None:
     import logging  # a third of our import time
 
     logger = logging.getLogger("gpu_callbacks")
-    logger.warning("GPUDiag: %s", message)
-    if error:
-        logger.debug("GPUDiag: traceback", exc_info=error)
+    with suppress(Exception):  # the stream may be what has failed
+        logger.warning("GPUDiag: %s", message)
+        if error:
+            logger.debug("GPUDiag: traceback", exc_info=error)
 
 
 def one_line(error: BaseException) -> str:

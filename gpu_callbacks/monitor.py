@@ -173,8 +173,11 @@ class Monitor:
         self._begin_saving(lambda: fit)  # a fit that never started is recorded too
         if self._autosave:
             self._autosave.finish()
-        if self._settings.verbose and fit.rank == 0 and not isinstance(error, CPUFallbackError):
+        speaks = fit.rank == 0 or type(error).__name__ == "OutOfMemoryError"  # rank 0 may be stuck in a collective
+        if self._settings.verbose and speaks and not isinstance(error, CPUFallbackError):
             with contained(faults, "the report"):
                 console.show(diagnose(self._history.data()))
-                if self.recording.step_count and (not self._autosave or self._autosave.failed):
+                if fit.rank == 0 and self.recording.step_count and (not self._autosave or self._autosave.failed):
                     console.say(EXPORT_HINT)
+        if self._exchange and isinstance(error, Exception):
+            self._exchange.leave_after_failure()

@@ -155,7 +155,7 @@ def shell(tmp_path):
             timeout=timeout,
         )
         print(done.stdout[-3000:], done.stderr[-3000:])
-        assert "training is not affected" not in done.stderr
+        assert not [line[:300] for line in done.stderr.splitlines() if "training is not affected" in line]
         return done
 
     return run

@@ -1,6 +1,8 @@
 """Whatever goes wrong, training is as it would have been without us."""
 
 import errno
+import io
+import logging
 import multiprocessing
 import random
 import shutil
@@ -106,6 +108,17 @@ def test_a_failing_rule_costs_only_its_own_finding(tmp_path, monkeypatch, faults
     fit("loop", tmp_path, diag := quiet(), Points(120, delay_s=0.005))
     assert diag.report.verdict == "data.io-bound" and "ZeroDivisionError" in unchecked(diag.report)["gpu.throttled"]
     assert len(faults()) == 1
+
+
+def test_streams_that_fail_do_not_stop_a_fit(tmp_path, monkeypatch, faults):
+    class Recursing(io.StringIO):
+        def write(self, text):
+            raise RecursionError
+
+    monkeypatch.setattr(sys, "stdout", Recursing())
+    monkeypatch.setattr(logging.getLogger("gpu_callbacks"), "handlers", [logging.StreamHandler(Recursing())])
+    fit("loop", tmp_path, diag := quiet())
+    assert diag.report.steps == 16
 
 
 def test_warnings_as_errors_do_not_stop_a_fit(tmp_path, faults):

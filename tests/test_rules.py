@@ -59,6 +59,12 @@ def test_one_core_gets_no_more_workers():
     assert (slow.id, slow.change) == ("data.no-cores", {})
 
 
+def test_a_transform_outside_the_workers_is_not_blamed_on_their_cores():
+    sites = [line("python", 10, phase="fetch"), line("sync", 4)]
+    slow = report_of(data_ms=50, loader=Loader(8, 32), sites=sites, columns={"wait_cpu_pct": 99}).findings[0]
+    assert (slow.id, slow.change, slow.location.line) == ("data.cpu-bound", {}, 7)
+
+
 def test_a_cgroup_quota_is_not_mistaken_for_slow_storage():
     columns = {"loader_cpu_pct": 24, "cpu_pct": 99}
     assert report_of(data_ms=50, loader=Loader(8, 32), cores=2, columns=columns).verdict == "data.no-cores"

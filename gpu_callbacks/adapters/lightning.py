@@ -62,6 +62,7 @@ class LightningHooks(Diag):
             stage=lambda: "train" if trainer.training else "valid",
         )
         monitor.model, self._logged_s = pl_module, 0.0
+        monitor.start(str(trainer.strategy.root_device), self._chose_accelerator, local_ranks=trainer.num_devices)
         # Lightning skips a hook that is not callable, and calling an empty one costs more than our own work.
         unused = [name for name in _UNUSED_STEP_HOOKS if _inherited(getattr(self, name, None))]
         vars(self).update(dict.fromkeys(unused))
@@ -77,7 +78,6 @@ class LightningHooks(Diag):
         monitor.cleanups.append(Patch(trainer.fit_loop, "run", self._run_loop).undo)
         if not str(trainer.precision).startswith(("32", "64")):
             monitor.fit.model.reduced_precision = True
-        monitor.start(str(trainer.strategy.root_device), self._chose_accelerator, local_ranks=trainer.num_devices)
 
     def _run_loop(self, original: Callable[[], None]) -> None:
         """A spawned rank gets no `on_exception`."""

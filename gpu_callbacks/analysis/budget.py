@@ -41,7 +41,7 @@ class Cost:
     @property
     def recurs(self) -> bool:
         """A lazy import or a compilation happens once."""
-        return sum(site.steps for site in self.sites) >= 3
+        return any(site.steps > 1 for site in self.sites)
 
 
 def total(sites: Iterable[Site]) -> float:

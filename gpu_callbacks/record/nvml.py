@@ -98,7 +98,7 @@ class Card:
 
 
 class Nvml:
-    """A session. NVML counts them, so closing ours leaves the user's open."""
+    """NVML counts its users, so closing this leaves the program's own use of it open."""
 
     def __init__(self) -> None:
         self.error: str | None = None

@@ -53,6 +53,18 @@ class Exchange:
         except RuntimeError as error:  # the store's host has gone, which is no fault of ours
             self._fit.faults["ranks"] = f"the process group's store did not answer: {str(error).splitlines()[0]}"
 
+    def leave_after_failure(self) -> None:
+        """A launcher ends every rank once one has gone, so the others let rank 0 save and report first."""
+
+        def leave() -> None:
+            key, deadline = f"{self._prefix}/reported", time.monotonic() + 2 * PATIENCE_AFTER_FAILURE_S
+            if self._fit.rank == 0:
+                self._store.set(key, "")
+            while not self._store.check([key]) and time.monotonic() < deadline:
+                time.sleep(0.05)
+
+        Call(leave).done(2 * PATIENCE_AFTER_FAILURE_S)
+
     def _send(self, recording: Recording) -> None:
         key = f"{self._prefix}/{self._fit.rank}"
         payload = zlib.compress(pickle.dumps(recording.latest(STEPS_OF_ALL_RANKS // self._fit.world_size)), 1)

@@ -23,7 +23,7 @@ STEP_FIELDS = (
 SAMPLE_FIELDS = tuple(name for name in SAMPLE_COLUMNS if name not in ("fit", "rank"))
 # Windows counts CPU time in ticks. There a step's share may pass 100%, so that the mean over steps is right.
 CPU_TICK_S = 1 / 64 if sys.platform == "win32" else 0.0
-SETTLED_AFTER_S = 2.0  # a step's row takes nothing from samples later than this, so it can be written for good
+SETTLED_AFTER_S = 1.0  # a step's row takes nothing from samples later than this, so it can be written for good
 
 
 def _columns(rows: array[float], fields: tuple[str, ...], start: int, stop: int | None) -> dict[str, Floats]:

@@ -63,7 +63,7 @@ def loader_is_too_slow(fit: Timeline) -> Finding | None:
         shares = pipeline.shares
     cpu, queued = need(shares, "the loader is slow, but its use of the CPU was not measured")
     plan = None if in_this_process else _plan(fit, pipeline)
-    name = _kind(fit, pipeline, cpu, queued, plan)
+    name = _kind(fit, 1 if in_this_process else max(1, pipeline.workers), cpu, queued, plan)
     if name == "data.no-cores":  # the training thread queues for a core as the workers do
         plan, cost_s = None, cost_s + (budget.idle_in_step_s or 0) * queued * fit.fit.on_cuda
     in_workers = [site for site in fit.fit.sites if (site.stage, site.phase) == ("train", "worker")]
@@ -110,8 +110,8 @@ def _plan(fit: Timeline, train: Pipeline) -> Plan | None:
     return plan if plan and fit.speedup(plan.saved_s) >= WORTHWHILE else None
 
 
-def _kind(fit: Timeline, pipeline: Pipeline, cpu: float, queued: float, plan: Plan | None) -> str:
-    fetchers, cores = max(1, pipeline.workers), fit.cores
+def _kind(fit: Timeline, fetchers: int, cpu: float, queued: float, plan: Plan | None) -> str:
+    cores = fit.cores
     in_use = weighted_mean(fit.steps.cpu_pct[fit.train.index], fit.train.seconds)
     full = in_use is not None and in_use >= FULL_CORES_PCT
     # Time that a cgroup's quota takes away shows neither as computing nor as queueing.
@@ -119,11 +119,8 @@ def _kind(fit: Timeline, pipeline: Pipeline, cpu: float, queued: float, plan: Pl
     if cpu + queued < 0.5 and not at_quota:
         return "data.io-bound"
     crowded = queued >= QUEUED_SHARE and (in_use is None or full)
-    return (
-        "data.no-cores"
-        if crowded or (plan is None and (full or fetchers >= (cores or float("inf"))))
-        else "data.cpu-bound"
-    )
+    no_core_left = full or (cores is not None and fetchers >= cores)
+    return "data.no-cores" if crowded or (plan is None and no_core_left) else "data.cpu-bound"
 
 
 def _change(pipeline: Pipeline, plan: Plan | None) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from gpu_callbacks.report import Finding
 from gpu_callbacks.units import millis, percent
 
 FROZEN_PCT = 50  # fewer trainable parameters than this is "most layers are frozen"
+LAUNCH_BOUND_SHARE = 0.6  # of a step: with more kernel time than this, a larger batch has little to gain
 BATCH_FACTORS = (2, 4, 8, 16)
 FEWEST_BATCHES = 8  # in an epoch, after the batch has grown
 PLUMBING_S, PLUMBING_PER_BATCH = 0.001, 2 / 3  # beyond a millisecond, collating is copying data
@@ -87,11 +88,8 @@ def steps_too_small(fit: Timeline) -> Finding | None:
     util = need_util(fit)
     need_stacks(fit)
     budget, train, busy = fit.budget, fit.train, fit.busy_s or 0
-    if (
-        util >= BUSY_PCT
-        or not costly(fit, budget.launches.seconds / 2)
-        or busy > IDLE_PCT / 100 * train.on_gpu.sum() * 1.2
-    ):
+    fills_its_steps = busy > LAUNCH_BOUND_SHARE * train.on_gpu.sum()
+    if util >= BUSY_PCT or fills_its_steps or not costly(fit, budget.launches.seconds / 2):
         return None
     size, factor, saved_s = fit.loader().batch_size or known(fit.steps.batch_size.max()), 1, budget.launches.seconds
     savings = {factor: _saved_by_batches(fit, factor) for factor in BATCH_FACTORS if size and _room_for(fit, factor)}
@@ -140,10 +138,9 @@ def _saved_by_batches(fit: Timeline, factor: int) -> float:
     else:
         steps += later.data.sum() - _fetching_per_batch_s(fit) * (1 - 1 / factor)
     saved = train.on_gpu.sum() + later.paused.sum() + later.waited.sum() - steps
-    return float(
-        saved
-        * (1 + (len(fit.valid) > 0 and fit.fit.source == "fastai") * fit.valid.seconds.sum() / train.seconds.sum())
-    )
+    if fit.fit.source == "fastai":  # where `bs` sets the validation batches too
+        saved *= 1 + fit.valid.seconds.sum() / train.seconds.sum()
+    return float(saved)
 
 
 def _fetching_per_batch_s(fit: Timeline) -> float:
