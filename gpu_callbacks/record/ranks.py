@@ -60,6 +60,7 @@ class Exchange:
             key, deadline = f"{self._prefix}/reported", time.monotonic() + 2 * PATIENCE_AFTER_FAILURE_S
             if self._fit.rank == 0:
                 self._store.set(key, "")
+                time.sleep(0.5)  # the store may go with us, so the others need time to see it
             while not self._store.check([key]) and time.monotonic() < deadline:
                 time.sleep(0.05)
 
