@@ -7,6 +7,7 @@ import os
 import pickle
 import time
 import zlib
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -60,11 +61,12 @@ class Exchange:
             key, deadline = f"{self._prefix}/reported", time.monotonic() + 2 * PATIENCE_AFTER_FAILURE_S
             if self._fit.rank == 0:
                 self._store.set(key, "")
-                time.sleep(0.5)  # the store may go with us, so the others need time to see it
+                time.sleep(0.2)  # the store may go with us, so the others need time to see it
             while not self._store.check([key]) and time.monotonic() < deadline:
                 time.sleep(0.05)
 
-        Call(leave).done(2 * PATIENCE_AFTER_FAILURE_S)
+        with suppress(RuntimeError):  # from Lightning's handler of the launcher's signal, once another rank has left
+            Call(leave).done(2 * PATIENCE_AFTER_FAILURE_S)
 
     def _send(self, recording: Recording) -> None:
         key = f"{self._prefix}/{self._fit.rank}"
