@@ -6,15 +6,15 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gpu_callbacks import history
-from gpu_callbacks.callback import GPUDiag
-from gpu_callbacks.errors import CPUFallbackError, CPUFallbackWarning, InputError
+from gpu_callbacks.adapters.callback import GPUDiag
+from gpu_callbacks.live import history
+from gpu_callbacks.model.errors import CPUFallbackError, CPUFallbackWarning, InputError
+from gpu_callbacks.model.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from gpu_callbacks.report import Finding, Report
-    from gpu_callbacks.run import Run
+    from gpu_callbacks.live.run import Run
+    from gpu_callbacks.model.report import Finding, Report
 
-__version__ = "0.1.0"
 __all__ = [
     "CPUFallbackError",
     "CPUFallbackWarning",
@@ -27,13 +27,13 @@ __all__ = [
     "last",
     "load",
 ]
-_IMPORTED_ON_USE = {"Finding": "report", "Report": "report", "Run": "run"}
+_IMPORTED_ON_USE = {"Finding": "model.report", "Report": "model.report", "Run": "live.run"}
 
 
 def load(path: str | os.PathLike[str]) -> Run:
     """Read a run folder, a flat CSV or an `nvidia-smi` log. Raises `InputError` if it is none of these."""
-    from gpu_callbacks.run import Run
-    from gpu_callbacks.storage.load import read
+    from gpu_callbacks.live.run import Run
+    from gpu_callbacks.readers.load import read
 
     return Run(read(path))
 
@@ -45,7 +45,7 @@ def last() -> Run | None:
 
 def check() -> Report:
     """Will PyTorch use a GPU in this interpreter, and if not, why?"""
-    from gpu_callbacks.preflight import check_interpreter
+    from gpu_callbacks.live.preflight import check_interpreter
 
     return check_interpreter()
 

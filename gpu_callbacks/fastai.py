@@ -6,7 +6,7 @@ from typing import Any
 
 from fastai.callback.core import Callback
 
-from gpu_callbacks import callback
+from gpu_callbacks.adapters import callback
 
 
 class GPUDiag(callback.GPUDiag, Callback):  # type: ignore[misc]

@@ -7,7 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from gpu_callbacks import callback
+from gpu_callbacks.adapters import callback
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback

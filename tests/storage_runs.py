@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from gpu_callbacks.data import FLOAT, MAYBE_INT, SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
-from gpu_callbacks.facts import Cuda, Fit, Gpu, Loader, Machine, Site
+from gpu_callbacks.model.facts import Cuda, Fit, Gpu, Loader, Machine, Site
+from gpu_callbacks.model.tables import FLOAT, MAYBE_INT, SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
 
 
 def make_run(steps=12, *, fit=0, rank=0, started=1.7e9, finished=True, per_epoch=4, seed=0):

@@ -3,8 +3,8 @@
 import numpy as np
 
 from gpu_callbacks.analysis.diagnose import diagnose
-from gpu_callbacks.data import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
-from gpu_callbacks.facts import Cuda, Fit, Gpu, Loader, Machine, Model, Site
+from gpu_callbacks.model.facts import Cuda, Fit, Gpu, Loader, Machine, Model, Site
+from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
 
 
 def steady_run(

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from gpu_callbacks.analysis.compare import compare
-from gpu_callbacks.data import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
-from gpu_callbacks.errors import InputError
-from gpu_callbacks.facts import Failure, Fit, Gpu, Loader, Machine
+from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.facts import Failure, Fit, Gpu, Loader, Machine
+from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
 from gpu_callbacks.render.comparison import comparison_text
 
 

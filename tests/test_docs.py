@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import gpu_callbacks
 from gpu_callbacks.analysis import rule
-from gpu_callbacks.ids import FINDING_IDS
+from gpu_callbacks.model.ids import FINDING_IDS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -231,9 +231,9 @@ def test_a_long_fit_hears_the_diagnosis_once_and_again_when_it_changes(gpu):
     def job():
         import torch
 
-        from gpu_callbacks import advice
+        from gpu_callbacks.live import alerts
 
-        advice.FIRST_ADVICE_S, advice.STUCK_S, advice.RECENT_STEPS = 1.5, 1.0, 60
+        alerts.FIRST_ADVICE_S, alerts.STUCK_S, alerts.RECENT_STEPS = 1.5, 1.0, 60
 
         def download(step):
             time.sleep(2.2 if step == 1 else 0.03 if step < 110 else 0)

@@ -79,12 +79,12 @@ def test_weights_and_random_state_are_bit_identical(framework, method, tmp_path,
     [
         "record.steps.StepTimer.step_began",
         "record.steps.StepTimer.step_ended",
-        "record.recorder.Recorder.begin_pass",
-        "record.recorder.Recorder._sample",
+        "record.instruments.Instruments.begin_pass",
+        "record.instruments.Instruments._sample",
         "record.stacks.StackSampler.tick",
         "record.workers.Workers.collect",
-        "monitor.probe_cuda",
-        "monitor.describe_machine",
+        "live.monitor.probe_cuda",
+        "live.monitor.describe_machine",
     ],
 )
 def test_a_failing_part_is_told_once_and_training_finishes(framework, target, tmp_path, monkeypatch, faults):
@@ -96,7 +96,9 @@ def test_a_failing_part_is_told_once_and_training_finishes(framework, target, tm
     assert process_state()[0] == []
 
 
-@pytest.mark.parametrize("target", ["monitor.Recorder", "monitor.diagnose", "record.recorder.Recorder.facts"])
+@pytest.mark.parametrize(
+    "target", ["live.monitor.Instruments", "live.monitor.diagnose", "record.instruments.Instruments.facts"]
+)
 def test_training_finishes_when_there_can_be_no_report(target, tmp_path, monkeypatch, faults):
     monkeypatch.setattr(f"gpu_callbacks.{target}", lambda *_, **__: 1 / 0)
     assert fit("loop", tmp_path, quiet())[1].num_batches_tracked >= 16

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from test_compare import as_flat_csv, outside_run, paced_run
 
-from gpu_callbacks.data import RunData
-from gpu_callbacks.errors import InputError
-from gpu_callbacks.facts import Gpu, Machine
+from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.facts import Gpu, Machine
+from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.render.plots import plot
 from gpu_callbacks.storage.write import write_folder
 

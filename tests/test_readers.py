@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from storage_runs import assert_same, assert_same_rows, make_run, piece
 
-from gpu_callbacks.data import STEP_COLUMNS, RunData
-from gpu_callbacks.errors import InputError
-from gpu_callbacks.facts import Fit, Machine
-from gpu_callbacks.storage.load import read
+from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.facts import Fit, Machine
+from gpu_callbacks.model.tables import STEP_COLUMNS, RunData
+from gpu_callbacks.readers.load import read
 from gpu_callbacks.storage.sheet import MAX_TABLE_MIB
 from gpu_callbacks.storage.write import write_csv, write_folder
 
@@ -210,5 +210,5 @@ def test_unknown_keys_and_columns_are_ignored(tmp_path):
 
 
 def test_reading_imports_no_torch(tmp_path):
-    script = "import sys; from gpu_callbacks.storage.load import read; read(sys.argv[1]); print('torch' in sys.modules)"
+    script = "import sys; from gpu_callbacks.readers.load import read; read(sys.argv[1]); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script, write_folder(RUN, tmp_path)]).strip() == b"False"

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu_callbacks.errors import InputError
-from gpu_callbacks.facts import Gpu
-from gpu_callbacks.storage.load import read
+from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.facts import Gpu
+from gpu_callbacks.readers.load import read
 
 REAL = Path(__file__).resolve().parents[2] / "shared" / "data" / "nvidia-smi"
 needs_real_logs = pytest.mark.skipif(not REAL.is_dir(), reason="the recorded logs are not here")

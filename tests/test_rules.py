@@ -9,9 +9,9 @@ from gpu_callbacks.analysis.diagnose import diagnose
 from gpu_callbacks.analysis.rule import RULES
 from gpu_callbacks.analysis.rules.cpu import why_no_gpu
 from gpu_callbacks.analysis.wheels import has_kernels, install_command
-from gpu_callbacks.data import RunData
-from gpu_callbacks.facts import Cuda, Fit, Gpu, Loader, Machine, Site
-from gpu_callbacks.ids import FINDING_IDS
+from gpu_callbacks.model.facts import Cuda, Fit, Gpu, Loader, Machine, Site
+from gpu_callbacks.model.ids import FINDING_IDS
+from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.record.host import Cores
 from gpu_callbacks.record.machine import has_nvidia_card
 

@@ -16,10 +16,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from storage_runs import assert_same, assert_same_rows, make_run, piece, renumbered
 
-from gpu_callbacks.data import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
-from gpu_callbacks.errors import InputError
-from gpu_callbacks.facts import Fit
-from gpu_callbacks.storage.load import read
+from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.facts import Fit
+from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
+from gpu_callbacks.readers.load import read
 from gpu_callbacks.storage.write import open_writer, write_csv, write_folder
 
 FOUR_FILES = ["epochs.csv", "run.json", "samples.csv", "steps.csv"]

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
-from gpu_callbacks.errors import CPUFallbackError
-from gpu_callbacks.faults import tell
-from gpu_callbacks.history import History
-from gpu_callbacks.settings import checked
+from gpu_callbacks.live.history import History
+from gpu_callbacks.live.settings import checked
+from gpu_callbacks.model.containment import tell
+from gpu_callbacks.model.errors import CPUFallbackError
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from gpu_callbacks.monitor import Monitor
-    from gpu_callbacks.report import Report
-    from gpu_callbacks.run import Run
+    from gpu_callbacks.live.monitor import Monitor
+    from gpu_callbacks.live.run import Run
+    from gpu_callbacks.model.report import Report
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -86,7 +86,7 @@ class Diag:
     def _begin(self, source: str, **context: Any) -> Monitor:
         self._finish()
         self._faults = {}
-        from gpu_callbacks.monitor import Monitor
+        from gpu_callbacks.live.monitor import Monitor
 
         self._monitor = monitor = Monitor(self._settings, self._history, self._faults, source, **context)
         monitor.cleanups.append(lambda: vars(self).update(_monitor=None))

@@ -10,7 +10,7 @@ from typing import Any
 
 from gpu_callbacks.adapters.base import STEPS, Diag, guarded
 from gpu_callbacks.adapters.patch import Patch
-from gpu_callbacks.errors import CPUFallbackError
+from gpu_callbacks.model.errors import CPUFallbackError
 
 LOG_AT_MOST_EVERY_S = 1.0
 _LENT = ("log", "log_dict")  # methods of the model that a Trainer puts on each callback

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from gpu_callbacks.facts import Site
-from gpu_callbacks.report import TIME_PARTS, Location
+from gpu_callbacks.model.facts import Site
+from gpu_callbacks.model.report import TIME_PARTS, Location
 
 if TYPE_CHECKING:
     from gpu_callbacks.analysis.timeline import Timeline

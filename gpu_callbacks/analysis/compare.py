@@ -11,9 +11,9 @@ import pandas as pd
 
 from gpu_callbacks.analysis.diagnose import diagnose
 from gpu_callbacks.analysis.timeline import ENOUGH_STEPS, Timeline, known
-from gpu_callbacks.data import FLOAT, RunData
-from gpu_callbacks.errors import InputError
-from gpu_callbacks.report import TIME_PARTS
+from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.report import TIME_PARTS
+from gpu_callbacks.model.tables import FLOAT, RunData
 
 BLOCKS = 10  # neighbouring steps are alike, so the spread is taken between long blocks of them
 STANDARD_ERRORS = 3

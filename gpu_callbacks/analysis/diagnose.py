@@ -10,11 +10,11 @@ from gpu_callbacks.analysis import rules
 from gpu_callbacks.analysis.budget import WAITS
 from gpu_callbacks.analysis.rule import BUSY_PCT, COSTLY_SHARE, RULES, Unknown
 from gpu_callbacks.analysis.timeline import ENOUGH_S, Timeline, known
-from gpu_callbacks.data import RunData
-from gpu_callbacks.faults import one_line, tell
-from gpu_callbacks.ids import matches
-from gpu_callbacks.report import Finding, GpuUse, NotChecked, Report
-from gpu_callbacks.units import count
+from gpu_callbacks.model.containment import one_line, tell
+from gpu_callbacks.model.ids import matches
+from gpu_callbacks.model.report import Finding, GpuUse, NotChecked, Report
+from gpu_callbacks.model.tables import RunData
+from gpu_callbacks.model.units import count
 
 NEVER_THE_VERDICT = ("gpu.fp32", "gpu.unused", "memory.cached")
 HIDDEN_WHEN_UNFROZEN = ("data.io-bound", "data.cpu-bound", "data.no-cores", "gpu.small-batches")

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from gpu_callbacks.analysis.timeline import Timeline, weighted_mean
-from gpu_callbacks.data import Floats
+from gpu_callbacks.model.tables import Floats
 
 FORK_S = 0.035  # to start and to stop one worker
 SPAWN_S = 3.0  # a spawned worker imports torch and the user's script again

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gpu_callbacks.analysis.timeline import ENOUGH_S, ENOUGH_STEPS, Timeline
-from gpu_callbacks.report import Finding
+from gpu_callbacks.model.report import Finding
 
 COSTLY_SHARE = 0.15  # of the fit after start-up: less is within what a sound job loses here and there
 COSTLY_S = 0.2  # less cannot be told from one hiccup of the machine

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from gpu_callbacks.analysis.budget import Budget
-from gpu_callbacks.data import NVML_LAG_S, RunData, durations, mean_over
-from gpu_callbacks.facts import Fit, Loader
-from gpu_callbacks.report import Stretch
+from gpu_callbacks.model.facts import Fit, Loader
+from gpu_callbacks.model.report import Stretch
+from gpu_callbacks.model.tables import NVML_LAG_S, RunData, durations, mean_over
 
 ENOUGH_STEPS = 5
 ENOUGH_S = 1.0  # NVML averages over up to a second, so it says little about less

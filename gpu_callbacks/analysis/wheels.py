@@ -8,7 +8,7 @@ import subprocess
 
 from packaging.version import InvalidVersion, Version
 
-from gpu_callbacks.facts import Machine
+from gpu_callbacks.model.facts import Machine
 
 LEAST_DRIVER = {11: ("450.80.02", "452.39"), 12: ("525.60.13", "528.33"), 13: ("580.65.06", "580")}  # Linux, Windows
 BUILDS = {

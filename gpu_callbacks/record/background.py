@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from gpu_callbacks.faults import contained
+from gpu_callbacks.model.containment import contained
 
 T = TypeVar("T")
 

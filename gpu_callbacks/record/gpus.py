@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 
-from gpu_callbacks.facts import Fit
+from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.record.background import Call
 from gpu_callbacks.record.nvml import Card, Nvml, Reading
 

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gpu_callbacks import __version__
-from gpu_callbacks.facts import Cuda, Gpu, Machine
+from gpu_callbacks.model.facts import Cuda, Gpu, Machine
+from gpu_callbacks.model.version import __version__
 from gpu_callbacks.record.background import Call
 from gpu_callbacks.record.host import Cores, free_ram_mib
 from gpu_callbacks.record.nvml import Nvml

@@ -8,7 +8,7 @@ from typing import Any
 
 import pynvml
 
-from gpu_callbacks.facts import Gpu
+from gpu_callbacks.model.facts import Gpu
 
 MIB = 2**20
 _START_ERRORS = {

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from gpu_callbacks.facts import Loader, Model
+from gpu_callbacks.model.facts import Loader, Model
 
 
 def device_of(model: Any) -> str | None:

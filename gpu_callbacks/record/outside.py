@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import psutil
 
-from gpu_callbacks.facts import Command, Cuda, Failure, Fit
+from gpu_callbacks.model.facts import Command, Cuda, Failure, Fit
 from gpu_callbacks.record.background import Call
 from gpu_callbacks.record.machine import PROBE_TIMEOUT_S, describe_machine, has_nvidia_card
 from gpu_callbacks.record.nvml import Card, Nvml, Reading

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gpu_callbacks.facts import Fit
+from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.record.background import Call
 from gpu_callbacks.record.recording import Recording
 

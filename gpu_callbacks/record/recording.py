@@ -13,8 +13,8 @@ from math import inf, nan
 import numpy as np
 import pandas as pd
 
-from gpu_callbacks.data import NVML_LAG_S, SAMPLE_COLUMNS, STEP_COLUMNS, Floats, RunData, mean_over, table
-from gpu_callbacks.facts import Fit
+from gpu_callbacks.model.facts import Fit
+from gpu_callbacks.model.tables import NVML_LAG_S, SAMPLE_COLUMNS, STEP_COLUMNS, Floats, RunData, mean_over, table
 
 STEP_FIELDS = (
     *("valid", "epoch", "step", "batch", "time_s", "fetch_s", "host_s", "other_s", "batch_size", "trainable_pct"),

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from gpu_callbacks.facts import Site
+from gpu_callbacks.model.facts import Site
 from gpu_callbacks.record.activity import Place, StackReader
 from gpu_callbacks.record.snapshot import Anchor, stack_of
 

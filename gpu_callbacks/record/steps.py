@@ -7,8 +7,8 @@ from math import isnan, nan
 from time import perf_counter, thread_time
 from typing import Any
 
-from gpu_callbacks.facts import Fit, Loader
-from gpu_callbacks.faults import tell
+from gpu_callbacks.model.containment import tell
+from gpu_callbacks.model.facts import Fit, Loader
 from gpu_callbacks.record.device import GpuClock, allocator_mib
 from gpu_callbacks.record.objects import batch_size, describe_batch
 from gpu_callbacks.record.recording import Recording

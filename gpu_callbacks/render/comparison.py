@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from gpu_callbacks.analysis.compare import Comparison
+from gpu_callbacks.model.units import duration, memory
 from gpu_callbacks.render.text import printable
-from gpu_callbacks.units import duration, memory
 
 SMALLEST_PART = 0.005  # of the total
 _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {

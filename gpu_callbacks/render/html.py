@@ -16,14 +16,15 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 from markupsafe import Markup
 
-from gpu_callbacks import __version__, units
-from gpu_callbacks.errors import InputError
-from gpu_callbacks.facts import Fit
+from gpu_callbacks.model import units
+from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.facts import Fit
+from gpu_callbacks.model.report import TIME_PARTS, Report
+from gpu_callbacks.model.version import __version__
 from gpu_callbacks.render import text
-from gpu_callbacks.report import TIME_PARTS, Report
 
 if TYPE_CHECKING:
-    from gpu_callbacks.data import RunData
+    from gpu_callbacks.model.tables import RunData
 
 MOST_EPOCHS = 40
 MOST_FITS = 6

@@ -17,9 +17,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from gpu_callbacks.analysis.timeline import Timeline
-from gpu_callbacks.data import RunData
+from gpu_callbacks.model.tables import RunData
+from gpu_callbacks.model.units import millis, percent
 from gpu_callbacks.render.text import printable
-from gpu_callbacks.units import millis, percent
 
 BINS = 400
 STEPS_PER_BIN = 8  # workers deliver in bursts, so single steps would draw a comb

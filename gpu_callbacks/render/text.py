@@ -6,9 +6,9 @@ import re
 import textwrap
 import unicodedata
 
-from gpu_callbacks.facts import Fit, Site
-from gpu_callbacks.report import Finding, Location, Report
-from gpu_callbacks.units import count, duration, memory, percent
+from gpu_callbacks.model.facts import Fit, Site
+from gpu_callbacks.model.report import Finding, Location, Report
+from gpu_callbacks.model.units import count, duration, memory, percent
 
 WIDTH = 100
 MOST_STRETCHES = 10

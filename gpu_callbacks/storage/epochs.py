@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpu_callbacks.data import FLOAT, INT, STEP_COLUMNS, epoch_table, table
+from gpu_callbacks.model.tables import FLOAT, INT, STEP_COLUMNS, epoch_table, table
 
 EPOCH_COLUMNS = {
     str(name): INT if kind == INT else FLOAT for name, kind in epoch_table(table(STEP_COLUMNS)).dtypes.items()

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from gpu_callbacks.errors import InputError
+from gpu_callbacks.model.errors import InputError
 
 LOCK_WAIT_S = 300
 _BUSY = (errno.EAGAIN, errno.EACCES, errno.EDEADLK)

@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 
 import pandas as pd
 
-from gpu_callbacks.data import SAMPLE_COLUMNS, STEP_COLUMNS, RunData
-from gpu_callbacks.facts import Fit
+from gpu_callbacks.model.facts import Fit
+from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData
 from gpu_callbacks.storage import manifest
 from gpu_callbacks.storage.epochs import EPOCH_COLUMNS, OpenEpoch
 from gpu_callbacks.storage.files import locked, refusal

@@ -13,7 +13,7 @@ from typing import BinaryIO
 import numpy as np
 import pandas as pd
 
-from gpu_callbacks.data import FLOAT, TEXT
+from gpu_callbacks.model.tables import FLOAT, TEXT
 from gpu_callbacks.storage.cells import escaped, looks_cut
 from gpu_callbacks.storage.files import refusal, sync
 from gpu_callbacks.storage.sheet import RECENT_ROWS

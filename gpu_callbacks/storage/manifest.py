@@ -13,7 +13,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 
-from gpu_callbacks.facts import Fit
+from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.storage.files import excerpt, open_text, refusal, replacing
 
 FORMAT = 1

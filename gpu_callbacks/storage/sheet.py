@@ -17,7 +17,7 @@ from typing import Any, TextIO
 import numpy as np
 import pandas as pd
 
-from gpu_callbacks.errors import InputError
+from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.storage import cells
 from gpu_callbacks.storage.files import excerpt, open_text, refusal
 

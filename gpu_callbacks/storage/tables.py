@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpu_callbacks.data import FLOAT, INT, SAMPLE_COLUMNS, STEP_COLUMNS, TEXT, RunData, table
-from gpu_callbacks.facts import Fit, Machine
+from gpu_callbacks.model.facts import Fit, Machine
+from gpu_callbacks.model.tables import FLOAT, INT, SAMPLE_COLUMNS, STEP_COLUMNS, TEXT, RunData, table
+from gpu_callbacks.readers.times import in_utc
 from gpu_callbacks.storage import cells
 from gpu_callbacks.storage.files import excerpt, refusal
 from gpu_callbacks.storage.sheet import Column, Header, Layout, Sheet
-from gpu_callbacks.storage.times import in_utc
 
 MAX_FITS = 10_000  # Each rank counts.
 _STEP_ESSENTIALS = ("fit", "epoch", "step", "stage", "time_s", "data_ms", "compute_ms")

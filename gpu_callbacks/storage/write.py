@@ -7,7 +7,7 @@ import uuid
 from pathlib import Path
 from typing import Protocol
 
-from gpu_callbacks.data import STEP_COLUMNS, RunData
+from gpu_callbacks.model.tables import STEP_COLUMNS, RunData
 from gpu_callbacks.storage.files import locked, refusal, replacing
 from gpu_callbacks.storage.folder import FolderWriter
 from gpu_callbacks.storage.growing import GrowingTable, header_line, write_rows

@@ -1,5 +1,5 @@
 """Importing a family registers its rules."""
 
-from gpu_callbacks.analysis.rules import card, cpu, data, gpu, loop, memory, ranks
+from gpu_callbacks.analysis.rules import cpu, data, gpu_work, hardware, loop, memory, ranks
 
-__all__ = ["card", "cpu", "data", "gpu", "loop", "memory", "ranks"]
+__all__ = ["cpu", "data", "gpu_work", "hardware", "loop", "memory", "ranks"]

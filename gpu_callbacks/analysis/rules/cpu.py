@@ -8,9 +8,9 @@ from collections.abc import Callable
 from gpu_callbacks.analysis.rule import Unknown, need, rule
 from gpu_callbacks.analysis.timeline import Timeline
 from gpu_callbacks.analysis.wheels import LEAST_DRIVER, PICKER, has_kernels, install_command, major
-from gpu_callbacks.facts import Cuda, Fit
-from gpu_callbacks.ids import FINDING_IDS
-from gpu_callbacks.report import Finding
+from gpu_callbacks.model.facts import Cuda, Fit
+from gpu_callbacks.model.ids import FINDING_IDS
+from gpu_callbacks.model.report import Finding
 
 _SWITCHES = {
     "Colab": "Choose Runtime > Change runtime type > T4 GPU, then run the notebook again",

@@ -20,8 +20,8 @@ from gpu_callbacks.analysis.rule import (
     waiter,
 )
 from gpu_callbacks.analysis.timeline import Timeline, known, weighted_mean
-from gpu_callbacks.report import Finding
-from gpu_callbacks.units import count, duration, memory, millis
+from gpu_callbacks.model.report import Finding
+from gpu_callbacks.model.units import count, duration, memory, millis
 
 FULL_CORES_PCT = 85
 QUEUED_SHARE = 0.25  # of its fetching time: a loader that queues this long for a core is short of them

@@ -18,8 +18,8 @@ from gpu_callbacks.analysis.rule import (
 )
 from gpu_callbacks.analysis.rules.data import restart_cost_s
 from gpu_callbacks.analysis.timeline import Timeline
-from gpu_callbacks.report import Finding
-from gpu_callbacks.units import duration, millis
+from gpu_callbacks.model.report import Finding
+from gpu_callbacks.model.units import duration, millis
 
 VALIDATION_SHARE = 0.35  # a validation set a quarter the size of the training set takes under half of this
 

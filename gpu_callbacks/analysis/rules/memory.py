@@ -9,8 +9,8 @@ import numpy as np
 
 from gpu_callbacks.analysis.rule import BUSY_PCT, Unknown, need, need_gpu, need_steps, need_util, rule
 from gpu_callbacks.analysis.timeline import Timeline, known
-from gpu_callbacks.report import Finding
-from gpu_callbacks.units import memory
+from gpu_callbacks.model.report import Finding
+from gpu_callbacks.model.units import memory
 
 GROWTH_PARTS = 5  # the floor must rise through each, so a plateau, one jump or a sawtooth is not growth
 GROWTH_MIB = 32  # less could be a list of losses

@@ -7,10 +7,10 @@ from statistics import median
 
 from gpu_callbacks.analysis.budget import WAITS, hottest
 from gpu_callbacks.analysis.rule import Unknown, costly, need_steps, per_step_ms, rule
-from gpu_callbacks.analysis.rules import card, data, loop
+from gpu_callbacks.analysis.rules import data, hardware, loop
 from gpu_callbacks.analysis.timeline import Timeline
-from gpu_callbacks.report import Finding
-from gpu_callbacks.units import millis
+from gpu_callbacks.model.report import Finding
+from gpu_callbacks.model.units import millis
 
 _OWN_CAUSES = (
     data.loader_is_too_slow,
@@ -21,8 +21,8 @@ _OWN_CAUSES = (
     loop.slow_callback,
     loop.frequent_checkpoints,
     loop.anomaly_detection_left_on,
-    card.clock_held_down,
-    card.another_process_on_the_card,
+    hardware.clock_held_down,
+    hardware.another_process_on_the_card,
 )
 
 
@@ -35,7 +35,7 @@ def own_ms(rank: Timeline) -> float:
         own_s = sum(
             cost.host_s for cost in (budget.host_code, budget.cache, budget.checkpoint, *budget.callbacks.values())
         )
-        for cause in (card.clock_held_down, card.another_process_on_the_card):
+        for cause in (hardware.clock_held_down, hardware.another_process_on_the_card):
             with suppress(Unknown):
                 own_s += (finding.cost_s or 0) if (finding := cause(rank)) else 0
     else:

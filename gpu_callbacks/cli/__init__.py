@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import gpu_callbacks
-from gpu_callbacks.console import say
-from gpu_callbacks.errors import InputError
+from gpu_callbacks.live.console import say
+from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.render.text import printable
 
 
@@ -66,7 +66,7 @@ def _check(options: argparse.Namespace) -> int:
 def _demo(options: argparse.Namespace) -> int:
     """Diagnose a slow fit, apply the fix, and measure the gain."""
     ready = gpu_callbacks.check()  # also says in one line if PyTorch is missing
-    from gpu_callbacks.demo import run_demo
+    from gpu_callbacks.cli.demo import run_demo
 
     return run_demo(ready)
 
@@ -74,7 +74,7 @@ def _demo(options: argparse.Namespace) -> int:
 def _report(options: argparse.Namespace) -> int:
     """Report on a recorded run."""
     from gpu_callbacks.analysis.diagnose import diagnose
-    from gpu_callbacks.storage.load import read
+    from gpu_callbacks.readers.load import read
 
     report = diagnose(data := read(options.path), options.fit)
     if options.html:
@@ -91,8 +91,8 @@ def _report(options: argparse.Namespace) -> int:
 def _compare(options: argparse.Namespace) -> int:
     """What changed between two runs?"""
     from gpu_callbacks.analysis.compare import compare
+    from gpu_callbacks.readers.load import read
     from gpu_callbacks.render.comparison import comparison_text
-    from gpu_callbacks.storage.load import read
 
     comparison = compare(read(options.before), read(options.after), options.fit)
     regressed = options.fail_if_slower is not None and comparison.regressed(options.fail_if_slower)
@@ -102,7 +102,7 @@ def _compare(options: argparse.Namespace) -> int:
 
 def _watch(options: argparse.Namespace) -> int:
     """Sample any program from outside, and report when it ends."""
-    from gpu_callbacks.watch import watch
+    from gpu_callbacks.cli.watch import watch
 
     if not (command := options.command[options.command[:1] == ["--"] :]):
         raise InputError("give a command to run, as in: gpudiag watch -- python train.py")

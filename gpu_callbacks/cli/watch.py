@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gpu_callbacks.analysis.diagnose import diagnose
-from gpu_callbacks.autosave import Autosave
-from gpu_callbacks.console import say
-from gpu_callbacks.errors import InputError
-from gpu_callbacks.faults import contained
+from gpu_callbacks.live.autosave import Autosave
+from gpu_callbacks.live.console import say
+from gpu_callbacks.model.containment import contained
+from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.record.background import Ticker
 from gpu_callbacks.record.outside import Outside
 

@@ -6,13 +6,13 @@ import warnings
 
 from gpu_callbacks.analysis.diagnose import diagnose
 from gpu_callbacks.analysis.rules.cpu import why_no_gpu
-from gpu_callbacks.data import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
-from gpu_callbacks.errors import CPUFallbackWarning, InputError
-from gpu_callbacks.facts import Fit
-from gpu_callbacks.faults import log
-from gpu_callbacks.ids import matches
+from gpu_callbacks.model.containment import log
+from gpu_callbacks.model.errors import CPUFallbackWarning, InputError
+from gpu_callbacks.model.facts import Fit
+from gpu_callbacks.model.ids import matches
+from gpu_callbacks.model.report import Report
+from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
 from gpu_callbacks.record.machine import describe_machine, probe_cuda
-from gpu_callbacks.report import Report
 
 
 def fallback_message(fit: Fit) -> str | None:

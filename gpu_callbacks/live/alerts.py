@@ -6,9 +6,9 @@ from math import inf
 from time import perf_counter
 
 from gpu_callbacks.analysis.diagnose import diagnose
-from gpu_callbacks.console import say
-from gpu_callbacks.data import RunData
-from gpu_callbacks.record.recorder import Recorder
+from gpu_callbacks.live.console import say
+from gpu_callbacks.model.tables import RunData
+from gpu_callbacks.record.instruments import Instruments
 from gpu_callbacks.render.text import early_text, stuck_text
 
 FIRST_ADVICE_S, FIRST_ADVICE_STEPS = 30.0, 5
@@ -17,19 +17,19 @@ RECENT_STEPS = 10_000  # advice is about these, so its cost does not grow with t
 MEMORY_ALARM_SHARE = 0.05  # of the card: a rise this large is looked at without waiting for the next advice
 
 
-class Adviser:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+class Alerts:
+    def __init__(self, instruments: Instruments) -> None:
+        self._instruments = instruments
         self._due_s, self._memory_seen = FIRST_ADVICE_S, inf
         self._verdict = "inconclusive"
         self._told_of_growth = False
         self._told_of_fetch: float | None = None
 
     def tick(self) -> float:
-        timer, recording = self._recorder.timer, self._recorder.recording
+        timer, recording = self._instruments.timer, self._instruments.recording
         if (since := timer.fetching_since) and since != self._told_of_fetch and perf_counter() - since > STUCK_S:
             self._told_of_fetch = since
-            say(f"\n{stuck_text(perf_counter() - since, self._recorder.waiting_at())}")
+            say(f"\n{stuck_text(perf_counter() - since, self._instruments.waiting_at())}")
         if timer.counts["train"] >= FIRST_ADVICE_STEPS:
             due, allocated = recording.now() >= self._due_s, timer.memory[0]
             self._memory_seen = min(allocated, self._memory_seen)
@@ -46,7 +46,7 @@ class Adviser:
             self._told_of_growth = True
             say(f"\n{early_text(report, growth.id)}")
         if due:
-            now = self._recorder.recording.now()
+            now = self._instruments.recording.now()
             self._due_s = now + max(FIRST_ADVICE_S, min(now / 10, 300))
             # A cpu.* cause was given before the first batch, and growth just above.
             if report.verdict not in (self._verdict, "inconclusive") and not report.verdict.startswith(
@@ -57,7 +57,7 @@ class Adviser:
 
     def _recent(self) -> RunData:
         """The latest steps, as if they were a whole fit."""
-        recording, fit = self._recorder.recording, self._recorder.facts()
+        recording, fit = self._instruments.recording, self._instruments.facts()
         steps = recording.steps(first := max(0, recording.step_count - RECENT_STEPS))
         began_s = float(steps.time_s.iloc[0]) if first else 0.0
         samples = recording.samples(recording.sample_at(began_s))

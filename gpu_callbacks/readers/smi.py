@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpu_callbacks.data import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
-from gpu_callbacks.facts import Fit, Gpu, Machine
+from gpu_callbacks.model.facts import Fit, Gpu, Machine
+from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
+from gpu_callbacks.readers.smi_gpus import gpu_numbers
+from gpu_callbacks.readers.times import read_times
 from gpu_callbacks.storage.cells import CELSIUS, MHZ, MIB, PERCENT, PLAIN, WATTS, Units, folded, letters
 from gpu_callbacks.storage.files import excerpt, refusal
 from gpu_callbacks.storage.sheet import Column, Header, Layout, Sheet
-from gpu_callbacks.storage.smi_gpus import gpu_numbers
-from gpu_callbacks.storage.times import read_times
 
 # The names that a column goes by, best first, without punctuation or unit: nvidia-smi's, dmon's, then users' own.
 _USE = "(util|utili[sz]ation|usage|load)"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import NamedTuple
 
-from gpu_callbacks.ids import FAMILIES, FINDING_IDS
+from gpu_callbacks.model.ids import FAMILIES, FINDING_IDS
 
 
 class Settings(NamedTuple):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpu_callbacks.analysis.diagnose import diagnose
-from gpu_callbacks.data import RunData
-from gpu_callbacks.report import Report
+from gpu_callbacks.model.report import Report
+from gpu_callbacks.model.tables import RunData
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -14,8 +14,8 @@ from gpu_callbacks.analysis.rule import (
     rule,
 )
 from gpu_callbacks.analysis.timeline import NEIGHBOUR_UTIL_PCT, Timeline, known
-from gpu_callbacks.report import Finding
-from gpu_callbacks.units import memory, millis
+from gpu_callbacks.model.report import Finding
+from gpu_callbacks.model.units import memory, millis
 
 NEIGHBOUR_MEMORY_SHARE = 0.25
 UNUSED_PCT = 5

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpu_callbacks.errors import InputError
-from gpu_callbacks.facts import Fit
+from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.facts import Fit
 
 Floats = NDArray[np.float64]
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gpu_callbacks.data import RunData
-    from gpu_callbacks.facts import Fit
+    from gpu_callbacks.live.run import Run
+    from gpu_callbacks.model.facts import Fit
+    from gpu_callbacks.model.tables import RunData
     from gpu_callbacks.record.recording import Recording
-    from gpu_callbacks.run import Run
 
 latest: History | None = None
 
@@ -31,7 +31,7 @@ class History:
 
     def data(self, settled: bool = False) -> RunData:
         """`settled` leaves out the steps of a running fit that later samples may still add to."""
-        from gpu_callbacks.data import RunData
+        from gpu_callbacks.model.tables import RunData
 
         parts, running = [], self.running
         for recording in self.recordings:
@@ -43,7 +43,7 @@ class History:
         return RunData.join(parts)
 
     def run(self) -> Run:
-        from gpu_callbacks.run import Run
+        from gpu_callbacks.live.run import Run
 
         if self.running:
             return Run(self.data(), lambda: self.data(settled=True))

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from gpu_callbacks.callback import GPUDiag
-from gpu_callbacks.console import say
-from gpu_callbacks.report import Report
-from gpu_callbacks.units import duration
+from gpu_callbacks.adapters.callback import GPUDiag
+from gpu_callbacks.live.console import say
+from gpu_callbacks.model.report import Report
+from gpu_callbacks.model.units import duration
 
 IMAGES, BATCH_SIZE, EPOCHS, LATENCY_S = 1600, 16, 2, 0.003
 

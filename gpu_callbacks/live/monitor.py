@@ -12,24 +12,24 @@ from typing import Any
 
 import numpy as np
 
-from gpu_callbacks import console, preflight
-from gpu_callbacks.advice import Adviser
 from gpu_callbacks.analysis.diagnose import diagnose
-from gpu_callbacks.autosave import Autosave
-from gpu_callbacks.data import NVML_LAG_S
-from gpu_callbacks.errors import CPUFallbackError
-from gpu_callbacks.facts import Fit
-from gpu_callbacks.faults import contained
-from gpu_callbacks.history import History
+from gpu_callbacks.live import console, preflight
+from gpu_callbacks.live.alerts import Alerts
+from gpu_callbacks.live.autosave import Autosave
+from gpu_callbacks.live.history import History
+from gpu_callbacks.live.settings import Settings
+from gpu_callbacks.model.containment import contained
+from gpu_callbacks.model.errors import CPUFallbackError
+from gpu_callbacks.model.facts import Fit
+from gpu_callbacks.model.tables import NVML_LAG_S
 from gpu_callbacks.record.background import Ticker
+from gpu_callbacks.record.instruments import Instruments
 from gpu_callbacks.record.machine import describe_machine, probe_cuda
 from gpu_callbacks.record.objects import describe_model
 from gpu_callbacks.record.ranks import Exchange
-from gpu_callbacks.record.recorder import Recorder
 from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.record.steps import Pass
 from gpu_callbacks.render.text import opening_text
-from gpu_callbacks.settings import Settings
 
 EXPORT_HINT = 'To keep this run: import gpu_callbacks; gpu_callbacks.last().to_csv("run.csv"), or .to_html("run.html")'
 
@@ -52,8 +52,8 @@ class Monitor:
         with contained(faults, "describing the machine"):
             self.fit.machine = describe_machine()
         self.recording = Recording(self.fit)
-        self._recorder = Recorder(self.recording, settings.interval, callbacks, top, user_file, stage)
-        self.timer = self._recorder.timer
+        self._instruments = Instruments(self.recording, settings.interval, callbacks, top, user_file, stage)
+        self.timer = self._instruments.timer
         self.started = self._greeted = False
         self._finishing = threading.Lock()
         self._exchange: Exchange | None = None
@@ -64,7 +64,7 @@ class Monitor:
         self.passes: dict[str, Pass] = {}
         self.cleanups: list[Callable[[], object]] = []
         history.add(self.recording)
-        history.running = self._recorder.facts
+        history.running = self._instruments.facts
         atexit.register(self.finish)
 
     @property
@@ -86,11 +86,11 @@ class Monitor:
                 raise error
             preflight.warn(message)
         self._settle_device(device, last_chance=False)
-        self._recorder.start()
+        self._instruments.start()
         ticks = {"watching for the end of the fit": self._watch}
         if self.fit.rank == 0 and self._settings.verbose:
-            ticks["early diagnosis"] = Adviser(self._recorder).tick
-        self._begin_saving(self._recorder.facts)
+            ticks["early diagnosis"] = Alerts(self._instruments).tick
+        self._begin_saving(self._instruments.facts)
         self._tickers = [Ticker(part, faults, tick) for part, tick in ticks.items()]
 
     def _begin_saving(self, facts: Callable[[], Fit]) -> None:
@@ -110,12 +110,12 @@ class Monitor:
             if self.fit.cuda and self.fit.cuda.error and device != "cpu":
                 device = "cpu" if device is None else None
             elif device is None:
-                device = self._recorder.device_in_use() or ("cpu" if last_chance else None)
+                device = self._instruments.device_in_use() or ("cpu" if last_chance else None)
             if device:
-                self._recorder.use_device(device)
+                self._instruments.use_device(device)
 
     def begin_pass(self, stage: str, epoch: int, source: Any, model: Any) -> Pass:
-        current = self.passes[stage] = self._recorder.begin_pass(stage, epoch, source, model)
+        current = self.passes[stage] = self._instruments.begin_pass(stage, epoch, source, model)
         if stage == "train" and self.fit.device:
             self.greet(model)
         return current
@@ -144,7 +144,7 @@ class Monitor:
         return found | {name: mib for name, mib in allocator if not isnan(mib)}
 
     def _watch(self) -> float:
-        if self._recorder.stacks.fit_has_ended():  # fastai gives no sign when some of its callbacks raise
+        if self._instruments.stacks.fit_has_ended():  # fastai gives no sign when some of its callbacks raise
             self.finish()
         return 1.0
 
@@ -161,7 +161,7 @@ class Monitor:
             preflight.warn(message)
         try:
             with contained(faults, "finishing the record"):
-                fit = self.recording.fit = self._recorder.finish(error)
+                fit = self.recording.fit = self._instruments.finish(error)
                 fit.faults = faults
         finally:
             self._history.running = None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpu_callbacks.errors import InputError
+from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.storage.files import excerpt, refusal
 from gpu_callbacks.storage.sheet import Sheet
 

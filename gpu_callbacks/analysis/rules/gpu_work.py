@@ -17,8 +17,8 @@ from gpu_callbacks.analysis.rule import (
 )
 from gpu_callbacks.analysis.rules.data import loader_call
 from gpu_callbacks.analysis.timeline import Timeline, known
-from gpu_callbacks.report import Finding
-from gpu_callbacks.units import millis, percent
+from gpu_callbacks.model.report import Finding
+from gpu_callbacks.model.units import millis, percent
 
 FROZEN_PCT = 50  # fewer trainable parameters than this is "most layers are frozen"
 LAUNCH_BOUND_SHARE = 0.6  # of a step: with more kernel time than this, a larger batch has little to gain

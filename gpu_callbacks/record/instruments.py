@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from gpu_callbacks.facts import Failure, Fit, Gpu, Site
-from gpu_callbacks.faults import contained
+from gpu_callbacks.model.containment import contained
+from gpu_callbacks.model.facts import Failure, Fit, Gpu, Site
 from gpu_callbacks.record.activity import StackReader
 from gpu_callbacks.record.background import Ticker
 from gpu_callbacks.record.gpus import PATIENCE_S, GpuReader
@@ -29,7 +29,7 @@ from gpu_callbacks.record.workers import Workers
 SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.2, 0.5
 
 
-class Recorder:
+class Instruments:
     def __init__(
         self,
         recording: Recording,

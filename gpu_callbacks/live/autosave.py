@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from gpu_callbacks.data import RunData
-from gpu_callbacks.facts import Fit
-from gpu_callbacks.faults import contained
+from gpu_callbacks.model.containment import contained
+from gpu_callbacks.model.facts import Fit
+from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.record.background import Call, Ticker
 from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.storage.write import open_writer

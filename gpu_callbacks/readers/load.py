@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from gpu_callbacks.data import RunData
-from gpu_callbacks.errors import InputError
-from gpu_callbacks.facts import Fit
+from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.facts import Fit
+from gpu_callbacks.model.tables import RunData
+from gpu_callbacks.readers.smi import lacks_header, read_smi, smi_layout
 from gpu_callbacks.storage.files import excerpt, refusal
 from gpu_callbacks.storage.manifest import MANIFEST, SAMPLES, STEPS, decoded_fits, read_manifest
 from gpu_callbacks.storage.sheet import Header, Recogniser, Sheet, open_sheet
-from gpu_callbacks.storage.smi import lacks_header, read_smi, smi_layout
 from gpu_callbacks.storage.tables import read_flat, read_samples, read_steps, sample_layout, step_layout
 
 _ADD_A_HEADER = (

@@ -1,0 +1,1 @@
+"""The values that every other folder passes around: tables, facts, the diagnosis, ids and errors."""

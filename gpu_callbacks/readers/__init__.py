@@ -1,0 +1,1 @@
+"""Read a run from any path, and from the files of other programs."""
