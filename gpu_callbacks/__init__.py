@@ -13,7 +13,8 @@ from gpu_callbacks.model.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from gpu_callbacks.live.run import Run
-    from gpu_callbacks.model.report import Finding, Report
+    from gpu_callbacks.model.report import Finding
+    from gpu_callbacks.render.report import Report
 
 __all__ = [
     "CPUFallbackError",
@@ -27,7 +28,7 @@ __all__ = [
     "last",
     "load",
 ]
-_IMPORTED_ON_USE = {"Finding": "model.report", "Report": "model.report", "Run": "live.run"}
+_IMPORTED_ON_USE = {"Finding": "model.report", "Report": "render.report", "Run": "live.run"}
 
 
 def load(path: str | os.PathLike[str]) -> Run:

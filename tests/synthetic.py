@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gpu_callbacks.analysis.diagnose import diagnose
 from gpu_callbacks.model.facts import Cuda, Fit, Gpu, Loader, Machine, Model, Site
 from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
+from gpu_callbacks.render.report import report_on
 
 
 def steady_run(
@@ -67,4 +67,4 @@ def steady_run(
 
 
 def report_of(**settings):
-    return diagnose(steady_run(**settings))
+    return report_on(steady_run(**settings))

@@ -12,9 +12,10 @@ from test_compare import as_flat_csv, outside_run, paced_run
 
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.facts import Cuda, Failure, Fit, Gpu, Machine, Site
-from gpu_callbacks.model.report import Finding, Location, Report
+from gpu_callbacks.model.report import Finding, Location
 from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.render.html import Anonymiser, report_html, write_page
+from gpu_callbacks.render.report import Report
 
 MARKUP = "<script>document.title='ran'</script><b>{{ 7*7 }}"
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]

@@ -97,7 +97,7 @@ def test_a_failing_part_is_told_once_and_training_finishes(framework, target, tm
 
 
 @pytest.mark.parametrize(
-    "target", ["live.monitor.Instruments", "live.monitor.diagnose", "record.instruments.Instruments.facts"]
+    "target", ["live.monitor.Instruments", "live.monitor.report_on", "record.instruments.Instruments.facts"]
 )
 def test_training_finishes_when_there_can_be_no_report(target, tmp_path, monkeypatch, faults):
     monkeypatch.setattr(f"gpu_callbacks.{target}", lambda *_, **__: 1 / 0)

@@ -5,7 +5,6 @@ import pytest
 from helpers import finding, ids, problems
 from synthetic import report_of, steady_run
 
-from gpu_callbacks.analysis.diagnose import diagnose
 from gpu_callbacks.analysis.rule import RULES
 from gpu_callbacks.analysis.rules.cpu import why_no_gpu
 from gpu_callbacks.analysis.wheels import has_kernels, install_command
@@ -14,6 +13,7 @@ from gpu_callbacks.model.ids import FINDING_IDS
 from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.record.host import Cores
 from gpu_callbacks.record.machine import has_nvidia_card
+from gpu_callbacks.render.report import report_on
 
 COMPUTES = {"loader_cpu_pct": 98}
 
@@ -162,7 +162,7 @@ def test_transforms_on_the_gpu_are_blamed_neither_on_the_loader_nor_on_an_idle_n
 
 def test_ranks_that_are_equally_slow_have_no_straggler():
     ranks = [steady_run(data_ms=40, rank=rank, world_size=3) for rank in range(2)]
-    report = diagnose(RunData.join(ranks))
+    report = report_on(RunData.join(ranks))
     assert problems(report) == ["data.io-bound"] and "no record came from rank 2" in str(report)
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from gpu_callbacks.live.monitor import Monitor
     from gpu_callbacks.live.run import Run
-    from gpu_callbacks.model.report import Report
+    from gpu_callbacks.render.report import Report
 
 P = ParamSpec("P")
 T = TypeVar("T")

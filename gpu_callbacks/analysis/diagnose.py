@@ -12,7 +12,7 @@ from gpu_callbacks.analysis.rule import BUSY_PCT, COSTLY_SHARE, RULES, Unknown
 from gpu_callbacks.analysis.timeline import ENOUGH_S, Timeline, known
 from gpu_callbacks.model.containment import one_line, tell
 from gpu_callbacks.model.ids import matches
-from gpu_callbacks.model.report import Finding, GpuUse, NotChecked, Report
+from gpu_callbacks.model.report import Diagnosis, Finding, GpuUse, NotChecked
 from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.model.units import count
 
@@ -22,7 +22,7 @@ LOOKS_LIKE_WAITING = ("gpu.small-batches", "gpu.frozen-layers", "loop.sync", "da
 _told: dict[str, str] = {}
 
 
-def diagnose(run: RunData, number: int | None = None) -> Report:
+def diagnose(run: RunData, number: int | None = None) -> Diagnosis:
     """The report of one fit, by default the latest. With several ranks, the figures are the lowest rank's."""
     fit = Timeline(run, run.ranks(number)[0])
     facts = fit.fit
@@ -36,7 +36,7 @@ def diagnose(run: RunData, number: int | None = None) -> Report:
     verdict, summary = (leading, "") if leading else _without_findings(fit, ignored)
     rates = [rank.samples_per_s for rank in (fit, *fit.other_ranks)]
     earlier = [stretch for other in fit.siblings if other.fit.fit < facts.fit for stretch in other.stretches]
-    return Report(
+    return Diagnosis(
         verdict=verdict,
         summary=summary,
         fit=facts.fit,

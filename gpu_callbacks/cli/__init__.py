@@ -73,10 +73,10 @@ def _demo(options: argparse.Namespace) -> int:
 
 def _report(options: argparse.Namespace) -> int:
     """Report on a recorded run."""
-    from gpu_callbacks.analysis.diagnose import diagnose
     from gpu_callbacks.readers.load import read
+    from gpu_callbacks.render.report import report_on
 
-    report = diagnose(data := read(options.path), options.fit)
+    report = report_on(data := read(options.path), options.fit)
     if options.html:
         from gpu_callbacks.render.html import write_page
 

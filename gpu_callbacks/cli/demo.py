@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from gpu_callbacks.adapters.callback import GPUDiag
 from gpu_callbacks.live.console import say
-from gpu_callbacks.model.report import Report
 from gpu_callbacks.model.units import duration
+from gpu_callbacks.render.report import Report
 
 IMAGES, BATCH_SIZE, EPOCHS, LATENCY_S = 1600, 16, 2, 0.003
 

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gpu_callbacks.analysis.diagnose import diagnose
 from gpu_callbacks.live.autosave import Autosave
 from gpu_callbacks.live.console import say
 from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.record.background import Ticker
 from gpu_callbacks.record.outside import Outside
+from gpu_callbacks.render.report import report_on
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
@@ -43,7 +43,7 @@ def watch(command: list[str], out: Path | None) -> int:
     if autosave:
         autosave.finish()
     with contained(faults, "the report"):
-        say(f"\n{diagnose(recording.data())}", sys.stderr)
+        say(f"\n{report_on(recording.data())}", sys.stderr)
     return status
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TextIO
 from gpu_callbacks.render.text import encodable
 
 if TYPE_CHECKING:
-    from gpu_callbacks.model.report import Report
+    from gpu_callbacks.render.report import Report
 
 
 def say(text: str, stream: TextIO | None = None) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from gpu_callbacks.analysis.diagnose import diagnose
 from gpu_callbacks.live import console, preflight
 from gpu_callbacks.live.alerts import Alerts
 from gpu_callbacks.live.autosave import Autosave
@@ -29,6 +28,7 @@ from gpu_callbacks.record.objects import describe_model
 from gpu_callbacks.record.ranks import Exchange
 from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.record.steps import Pass
+from gpu_callbacks.render.report import report_on
 from gpu_callbacks.render.text import opening_text
 
 EXPORT_HINT = 'To keep this run: import gpu_callbacks; gpu_callbacks.last().to_csv("run.csv"), or .to_html("run.html")'
@@ -176,7 +176,7 @@ class Monitor:
         speaks = fit.rank == 0 or type(error).__name__ == "OutOfMemoryError"  # rank 0 may be stuck in a collective
         if self._settings.verbose and speaks and not isinstance(error, CPUFallbackError):
             with contained(faults, "the report"):
-                console.show(diagnose(self._history.data()))
+                console.show(report_on(self._history.data()))
                 if fit.rank == 0 and self.recording.step_count and (not self._autosave or self._autosave.failed):
                     console.say(EXPORT_HINT)
         if self._exchange and isinstance(error, Exception):

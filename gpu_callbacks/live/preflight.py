@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import warnings
 
-from gpu_callbacks.analysis.diagnose import diagnose
 from gpu_callbacks.analysis.rules.cpu import why_no_gpu
 from gpu_callbacks.model.containment import log
 from gpu_callbacks.model.errors import CPUFallbackWarning, InputError
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.ids import matches
-from gpu_callbacks.model.report import Report
 from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
 from gpu_callbacks.record.machine import describe_machine, probe_cuda
+from gpu_callbacks.render.report import Report, report_on
 
 
 def fallback_message(fit: Fit) -> str | None:
@@ -46,4 +45,4 @@ def check_interpreter() -> Report:
         else:
             names = list({gpu.name or "" for gpu in fit.machine.gpus})
         fit.machine.versions["gpu"] = " or ".join(sorted(names))
-    return diagnose(RunData([fit], table(STEP_COLUMNS), table(SAMPLE_COLUMNS)))
+    return report_on(RunData([fit], table(STEP_COLUMNS), table(SAMPLE_COLUMNS)))

@@ -8,9 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpu_callbacks.analysis.diagnose import diagnose
-from gpu_callbacks.model.report import Report
 from gpu_callbacks.model.tables import RunData
+from gpu_callbacks.render.report import Report, report_on
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,12 +43,12 @@ class Run:
     @cached_property
     def report(self) -> Report | None:
         """The latest fit's report."""
-        return diagnose(self._data) if self._data.fits else None
+        return report_on(self._data) if self._data.fits else None
 
     @cached_property
     def reports(self) -> list[Report]:
         """A report per fit."""
-        return [diagnose(self._data, number) for number in self._data.numbers]
+        return [report_on(self._data, number) for number in self._data.numbers]
 
     def to_csv(self, path: str | os.PathLike[str]) -> Path:
         """Write one flat file, a row per step."""

@@ -30,6 +30,7 @@ class Machine:
     wsl: bool = False
     cores: float | None = None  # after affinity and cgroup limits
     ram_free_mib: float | None = None
+    shm_free_mib: float | None = None  # in /dev/shm, where workers put their batches
     versions: dict[str, str] = field(default_factory=dict)  # python, torch, torch_cuda, driver, driver_cuda, ...
     gpus: list[Gpu] = field(default_factory=list)
 
@@ -65,7 +66,12 @@ class Loader:
     batch_mib: float | None = None  # of the first batch, while it was in host memory
     batch_dtype: str | None = None
     batch_pinned: bool | None = None
+    batch_gpu_mib: float | None = None  # of the first batch, where the loader gave it on the GPU
+    holds_cuda: bool = False  # the dataset or the collate function holds or makes CUDA tensors
+    open_file: str | None = None  # the type of a file or connection that the dataset keeps open
+    image: str | None = None  # the size and format of the dataset's image files, as in "1000×750 JPEG"
     worker_batch_ms: float | None = None  # what one worker takes to fetch one batch
+    worker_start_ms: float | None = None  # from the creation of a worker to its first fetch
     shutdown_s: float = 0.0  # waiting to learn that a pass has no more batches
 
 
@@ -80,20 +86,42 @@ class Model:
 
 
 @dataclass
+class Line:
+    """A line of the user's code."""
+
+    file: str = ""
+    line: int = 0
+    function: str = ""
+    source: str | None = None
+    loop_over: str | None = None  # in a loop within a step: the local variables that it runs over, or ""
+
+
+@dataclass
 class Site:
-    """Where stack samples found a thread, and for how long."""
+    """Where stack samples found a thread, and for how long. `file` to `source` are the user's innermost line."""
 
     stage: str = "train"
-    phase: str = "step"  # fetch, step, between, or worker
-    activity: str = "framework"  # see record/activity.py
+    phase: str = "step"  # fetch, step, between, worker, or end for what follows the last step
+    activity: str | None = None  # only in runs of release 0.1, which judged a stack and kept no frames
     file: str | None = None
     line: int | None = None
     function: str | None = None
     source: str | None = None
-    library: str | None = None
+    library: str | None = None  # like `activity`
     callback: str | None = None
     seconds: float = 0.0
     steps: int = 0  # in how many different steps it was seen
+    loop_over: str | None = None  # as in `Line`
+    callers: list[Line] = field(default_factory=list)  # the user's further lines, innermost first
+    above: list[str] = field(default_factory=list)  # library functions that led to the user's line, outermost first
+    below: list[str] = field(default_factory=list)  # and those under it; all of them if there is no such line
+    call: str | None = None  # what the innermost frame was running: see record/bytecode.py
+    gpu_busy: bool | None = None  # whether the GPU had work queued
+    blocked_pct: float | None = None  # of second looks, those that found the thread still in a call that frees the GIL
+    held_pct: float | None = None  # of the time, that in single long calls that hold the GIL
+    between_epochs: bool | None = None  # before the first step of a pass
+    first_step: int | None = None  # the rows of the steps table in which it was seen first and last
+    last_step: int | None = None
 
 
 @dataclass
@@ -127,9 +155,11 @@ class Fit:
     local_ranks: int = 1
     own_cores: bool = False  # `machine.cores` are this rank's alone
     source: str = "loop"  # fastai, lightning, loop, csv, nvidia-smi, watch or check
+    framework: str | None = None  # of the fit that a flat CSV was written from
     callback: str | None = None  # the same for all fits of one callback
     started: float | None = None  # Unix time
     wall_s: float | None = None
+    trained_s: float | None = None  # when the framework's loop ended, if a teardown followed it
     finished: bool = False
     device: str | None = None
     gpu: int | None = None  # `Gpu.index` of that device
@@ -142,6 +172,7 @@ class Fit:
     model: Model = field(default_factory=Model)
     loaders: dict[str, Loader] = field(default_factory=dict)  # by stage
     sites: list[Site] = field(default_factory=list)
+    copies: list[Site] = field(default_factory=list)  # the user's calls that move a tensor, sampled or not
     failure: Failure | None = None
     command: Command | None = None
     faults: dict[str, str] = field(default_factory=dict)  # what could not be measured, and why

@@ -59,9 +59,9 @@ class GpuUse:
     samples: int
 
 
-@dataclass(frozen=True, repr=False)
-class Report:
-    """`str()` gives the text, a notebook shows HTML, and `to_dict()` gives plain JSON values."""
+@dataclass(frozen=True)
+class Diagnosis:
+    """The fields of a `Report`."""
 
     verdict: str
     summary: str = ""  # what to say when no finding is the verdict
@@ -87,15 +87,3 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
-
-    def __str__(self) -> str:
-        from gpu_callbacks.render.text import report_text
-
-        return report_text(self)
-
-    __repr__ = __str__
-
-    def _repr_html_(self) -> str:
-        from gpu_callbacks.render.html import report_html
-
-        return report_html(self)

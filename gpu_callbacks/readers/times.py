@@ -38,15 +38,6 @@ def read_times(sheet: Sheet, stamps: pd.Series[str]) -> tuple[pd.Series[float], 
     return (seconds - seconds.min()).round(3).reindex(stamps.index), round(seconds.min(), 3) if dated else None
 
 
-def in_utc(stamps: pd.Series[str]) -> pd.Series[str]:
-    """ISO 8601 times in the form that is recorded. Other text stays as it is: no figure depends on it."""
-    if all(re.fullmatch(r"[\d-]+T[\d:.]+Z", stamp) for stamp in stamps.iloc[:100].dropna()):
-        return stamps
-    times = pd.to_datetime(stamps, format="ISO8601", errors="coerce", utc=True)
-    text = np.datetime_as_string(times.dt.tz_localize(None).to_numpy(), unit="ms", timezone="UTC")
-    return pd.Series(text, stamps.index, object).where(times.notna(), stamps)
-
-
 def _from_numbers(text: pd.Series[str]) -> tuple[pd.Series[float], bool]:
     numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce").astype(float)
     if 30_000 < numbers.min() < 80_000 and numbers.diff().max() < 0.01:

@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 from markupsafe import Markup
 
+from gpu_callbacks.analysis.diagnose import diagnose
 from gpu_callbacks.model import units
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.facts import Fit
-from gpu_callbacks.model.report import TIME_PARTS, Report
+from gpu_callbacks.model.report import TIME_PARTS, Diagnosis
 from gpu_callbacks.model.version import __version__
 from gpu_callbacks.render import text
 
@@ -101,15 +102,13 @@ def _templates() -> jinja2.Environment:
     return environment
 
 
-def report_html(report: Report) -> str:
+def report_html(report: Diagnosis) -> str:
     """A fragment that takes its colours from the notebook's theme."""
     return _templates().get_template("report.html").render(report=report)
 
 
 def write_page(data: RunData, path: Path, fit: int | None = None) -> Path:
     """One page about a fit, by default the latest, that needs no other file and names no user."""
-    from gpu_callbacks.analysis.diagnose import diagnose
-
     target = Path(os.path.expanduser(path))
     if target.is_dir():
         raise InputError(f"{text.printable(str(path))} is a folder: give the name of a file")

@@ -7,7 +7,7 @@ import textwrap
 import unicodedata
 
 from gpu_callbacks.model.facts import Fit, Site
-from gpu_callbacks.model.report import Finding, Location, Report
+from gpu_callbacks.model.report import Diagnosis, Finding, Location
 from gpu_callbacks.model.units import count, duration, memory, percent
 
 WIDTH = 100
@@ -33,7 +33,7 @@ def _lines(lines: list[str]) -> str:
     return "\n".join(map(printable, lines))
 
 
-def figures(report: Report) -> list[str]:
+def figures(report: Diagnosis) -> list[str]:
     """The headline figures that are known."""
     parts = [report.device_name or report.device, f"{report.ranks} ranks" if report.ranks > 1 else None]
     if report.wall_s is not None:
@@ -55,7 +55,7 @@ def _rate(value: float) -> str:
     return f"{value:,.0f}" if value >= 10 else f"{value:.1f}"
 
 
-def time_shares(report: Report) -> list[tuple[str, float]]:
+def time_shares(report: Diagnosis) -> list[tuple[str, float]]:
     """The parts of the time that round to 1% or more, largest first."""
     shares = [(name, 100 * (seconds or 0) / report.wall_s) for name, seconds in report.time.items() if report.wall_s]
     return sorted((share for share in shares if share[1] >= 0.5 and report.steps), key=lambda share: -share[1])
@@ -74,7 +74,7 @@ def gain(finding: Finding, wall_s: float | None) -> str | None:
     return f"{text}: {duration(wall_s / finding.speedup)} instead of {duration(wall_s)}" if wall_s else text
 
 
-def side_by_side(report: Report) -> list[str]:
+def side_by_side(report: Diagnosis) -> list[str]:
     """A line for each earlier fit and each stretch of frozen layers, or for each GPU of a log."""
     left_out = len(report.stretches) - MOST_STRETCHES
     lines = [f"({left_out} earlier lines are in report.stretches)"] * (left_out > 0)
@@ -100,7 +100,7 @@ def side_by_side(report: Report) -> list[str]:
     return lines
 
 
-def unchecked(report: Report) -> list[str]:
+def unchecked(report: Diagnosis) -> list[str]:
     """A line for each reason, with whole families named as such."""
     by_reason: dict[str, list[str]] = {}
     for one in report.not_checked:
@@ -135,7 +135,7 @@ def _finding(finding: Finding, wall_s: float | None, in_full: bool = True) -> li
     return lines + ([f"  Gain   {text}"] if (text := gain(finding, wall_s)) else [])
 
 
-def report_text(report: Report) -> str:
+def report_text(report: Diagnosis) -> str:
     lines = ["GPUDiag  " + " · ".join(figures(report))]
     if shares := time_shares(report):
         lines.append("  " + "   ".join(f"{name} {_bar(share)} {share:.0f}%" for name, share in shares))
@@ -155,7 +155,7 @@ def opening_text(fit: Fit, trainable_pct: float | None) -> str:
     return printable(", ".join(parts + [f"{fit.world_size} ranks"] * (fit.world_size > 1)))
 
 
-def early_text(report: Report, name: str) -> str:
+def early_text(report: Diagnosis, name: str) -> str:
     finding = next((finding for finding in report.findings if finding.id == name), None)
     head = "GPUDiag so far" + ("" if report.gpu_util_pct is None else f" (GPU busy {report.gpu_util_pct:.0f}%)") + ":"
     return _lines([head, *_finding(finding, None)] if finding else [f"{head} {name}. {report.summary}"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,6 @@ import pandas as pd
 
 from gpu_callbacks.model.facts import Fit, Machine
 from gpu_callbacks.model.tables import FLOAT, INT, SAMPLE_COLUMNS, STEP_COLUMNS, TEXT, RunData, table
-from gpu_callbacks.readers.times import in_utc
 from gpu_callbacks.storage import cells
 from gpu_callbacks.storage.files import excerpt, refusal
 from gpu_callbacks.storage.sheet import Column, Header, Layout, Sheet
@@ -35,7 +35,7 @@ def read_flat(sheet: Sheet, header: Header) -> RunData:
     steps = read_steps(sheet, header)
     if steps.empty:
         raise refusal(sheet.path, "there is a header but no rows")
-    steps["timestamp"] = in_utc(steps["timestamp"])
+    steps["timestamp"] = _in_utc(steps["timestamp"])
     groups = steps.groupby(["fit", "rank"])
     if groups.ngroups > MAX_FITS:
         raise refusal(sheet.path, f"too many fits and ranks: {groups.ngroups}, and the limit is {MAX_FITS}")
@@ -73,6 +73,15 @@ def read_steps(sheet: Sheet, header: Header) -> pd.DataFrame:
 
 def read_samples(sheet: Sheet, header: Header) -> pd.DataFrame:
     return _typed(sheet, _read(sheet, header, SAMPLE_COLUMNS, _SAMPLE_ESSENTIALS), SAMPLE_COLUMNS)
+
+
+def _in_utc(stamps: pd.Series[str]) -> pd.Series[str]:
+    """ISO 8601 times in the form that is recorded. Other text stays as it is: no figure depends on it."""
+    if all(re.fullmatch(r"[\d-]+T[\d:.]+Z", stamp) for stamp in stamps.iloc[:100].dropna()):
+        return stamps
+    times = pd.to_datetime(stamps, format="ISO8601", errors="coerce", utc=True)
+    text = np.datetime_as_string(times.dt.tz_localize(None).to_numpy(), unit="ms", timezone="UTC")
+    return pd.Series(text, stamps.index, object).where(times.notna(), stamps)
 
 
 def _layout(columns: Mapping[str, str], names: list[str]) -> Layout:
