@@ -87,6 +87,8 @@ class LightningHooks(Diag):
             self._handled = id(error)
             self._finish(error)
             raise
+        if monitor := self._monitor:
+            monitor.fit.trained_s = round(monitor.recording.now(), 4)
 
     @guarded(STEPS)
     def _epoch_began(self, *args: Any) -> None:

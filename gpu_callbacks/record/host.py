@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -43,6 +44,14 @@ def free_ram_mib(root: Path = CGROUP) -> float:
         if limit and limit[0].isdigit() and "anon" in stat:
             free.append(int(limit[0]) - int(stat[stat.index("anon") + 1]))
     return round(float(min(free)) / 2**20)
+
+
+def free_shared_memory_mib(folder: str = "/dev/shm") -> float | None:
+    """None on a system that has no such folder."""
+    try:
+        return round(shutil.disk_usage(folder).free / 2**20)
+    except OSError:
+        return None
 
 
 class Cores:

@@ -89,7 +89,7 @@ class Instruments:
         self.timer.pass_began(stage)
         loader, known = describe_loader(source), self._fit.loaders.get(stage)
         if known:
-            kept = ("batch_mib", "batch_dtype", "batch_pinned", "shutdown_s")
+            kept = ("batch_mib", "batch_dtype", "batch_pinned", "batch_gpu_mib", "shutdown_s")
             loader = replace(loader, **{name: getattr(known, name) for name in kept})
         elif self._workers and stage == "train":
             self._workers.adopt(running_workers(source))

@@ -11,7 +11,7 @@ from pathlib import Path
 from gpu_callbacks.model.facts import Cuda, Gpu, Machine
 from gpu_callbacks.model.version import __version__
 from gpu_callbacks.record.background import Call
-from gpu_callbacks.record.host import Cores, free_ram_mib
+from gpu_callbacks.record.host import Cores, free_ram_mib, free_shared_memory_mib
 from gpu_callbacks.record.nvml import Nvml
 
 PROBE_TIMEOUT_S = 5.0
@@ -48,6 +48,7 @@ def describe_machine() -> Machine:
         wsl="microsoft" in platform.release().lower(),
         cores=Cores().count,
         ram_free_mib=free_ram_mib(),
+        shm_free_mib=free_shared_memory_mib(),
         versions=versions,
     )
 

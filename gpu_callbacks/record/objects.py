@@ -59,7 +59,7 @@ def loaders_in(source: Any) -> list[Any]:
     if isinstance(source, list | tuple):
         return [loader for item in source[:8] for loader in loaders_in(item)]
     fields = getattr(source, "__dict__", {})
-    for name in ("dl", "iterable", "base_dataloader"):  # fastai's DistributedDL, tqdm, accelerate
+    for name in ("dl", "iterable", "base_dataloader", "_dataloader"):  # DistributedDL, tqdm, accelerate, Fabric
         if name in fields and (inner := loaders_in(fields[name])):
             return inner
     return [source] if isinstance(source, DataLoader) or "fake_l" in fields else []
@@ -75,13 +75,24 @@ def _torch_loader(loader: DataLoader[Any]) -> Loader:
     context = loader.multiprocessing_context
     return Loader(
         num_workers=loader.num_workers,
-        batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
+        batch_size=_samples_per_batch(loader),
         persistent_workers=loader.persistent_workers,
         pin_memory=loader.pin_memory,
         prefetch_factor=loader.prefetch_factor,
         start_method=context.get_start_method() if context else _start_method(),
         unsharded=isinstance(loader.dataset, IterableDataset) and not _shards(loader.dataset),
     )
+
+
+def _samples_per_batch(loader: DataLoader[Any]) -> int | None:
+    """On this rank. With `batch_size=None`, a `BatchSampler` may be given as the sampler."""
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    while not hasattr(sampler, "batch_size") and hasattr(sampler, "batch_sampler"):  # accelerate wraps samplers
+        sampler = sampler.batch_sampler
+    size = getattr(sampler, "batch_size", None)
+    if not isinstance(size, int):
+        return None
+    return size // int(sampler.num_processes) if getattr(sampler, "split_batches", False) else size
 
 
 def _fastai_loader(loader: Any) -> Loader:
@@ -134,7 +145,11 @@ def batch_size(batch: Any) -> float:
 
 
 def describe_batch(batch: Any, loader: Loader) -> None:
-    on_host = [tensor for tensor in tensors_in(batch) if tensor.device.type == "cpu" and tensor.layout == torch.strided]
+    dense = [tensor for tensor in tensors_in(batch) if tensor.layout == torch.strided]
+    on_host = [tensor for tensor in dense if tensor.device.type == "cpu"]
+    on_gpu = [tensor for tensor in dense if tensor.device.type not in ("cpu", "meta")]
+    if on_gpu:
+        loader.batch_gpu_mib = round(sum(tensor.nbytes for tensor in on_gpu) / 2**20, 3)
     if on_host:
         largest = max(on_host, key=lambda tensor: tensor.nbytes)
         loader.batch_mib = round(sum(tensor.nbytes for tensor in on_host) / 2**20, 3)
