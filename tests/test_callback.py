@@ -12,7 +12,7 @@ import weakref
 import pandas as pd
 import pytest
 from fits import EVERY_FRAMEWORK, Points, fit, network, quiet
-from helpers import finding, unchecked
+from helpers import finding
 from torch.utils.data import DataLoader, IterableDataset
 
 import gpu_callbacks
@@ -77,7 +77,8 @@ def test_a_folder_and_a_csv_give_what_the_live_run_gave(framework, tmp_path):
         assert loaded.reports == diag.reports and len(loaded.reports) == 2
         pd.testing.assert_frame_equal(loaded.steps, diag.steps)
     flat = gpu_callbacks.load(diag.to_csv(tmp_path / "flat.csv")).report
-    assert flat.verdict == "data.io-bound" and flat.findings[0].change and "loop.host-code" in unchecked(flat)
+    assert flat.verdict == "data.io-bound" and flat.findings[0].change
+    assert [(one.id, one.location) for one in flat.findings] == [(one.id, one.location) for one in diag.report.findings]
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

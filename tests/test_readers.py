@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -34,15 +35,16 @@ def load(tmp_path_factory):
     return load
 
 
-def test_a_flat_file_has_a_fit_for_each_rank(tmp_path):
+def test_a_flat_file_of_steps_alone_has_a_fit_for_each_rank(load):
     run = RunData.join([make_run(), make_run(rank=1), make_run(fit=3)])
-    loaded = read(write_csv(run, tmp_path / "flat.csv"))
+    loaded = load(run.steps.to_csv(index=False))
     common = {"source": "csv", "finished": True, "machine": Machine(cores=16)}
-    assert loaded.fits == [
+    assert [replace(fit, callback=None) for fit in loaded.fits] == [
         Fit(fit=0, rank=0, world_size=2, device="cuda:0", **common),
         Fit(fit=0, rank=1, world_size=2, device="cuda:1", **common),
         Fit(fit=3, rank=0, world_size=1, device="cuda:0", **common),
     ]
+    assert loaded.fits[0].callback != loaded.fits[2].callback
     assert_same_rows(loaded.steps, run.steps)
     assert_same_rows(loaded.samples, run.samples.iloc[:0])
 
@@ -186,10 +188,10 @@ def test_bad_paths_get_their_cause(tmp_path):
         ("[]", "no format number"),
         ('{"format": 2}', "format 2 is newer.*upgrade"),
         ('{"format": 1, "fits": {}}', "no list of fits"),
-        ('{"format": 1, "fits": [3]}', r"fits\[0\] is '3', not an object"),
-        ('{"format": 1, "fits": [{"wall_s": "long"}]}', r"fits\[0\].wall_s is .*, not a number"),
-        ('{"format": 1, "fits": [{"wall_s": 1e999}]}', "not a number"),
-        ('{"format": 1, "fits": [{"rank": true}]}', "not a whole number"),
+        ('{"format": 1, "fits": [3]}', r"fits\[0\]: Expected `object`"),
+        ('{"format": 1, "fits": [{"wall_s": "long"}]}', r"fits\[0\]: Expected `float.*wall_s"),
+        ('{"format": 1, "fits": [{"wall_s": 1e999}]}', "too large a number"),
+        ('{"format": 1, "fits": [{"rank": true}]}', "Expected `int`.*rank"),
         ('{"format": 1, "fits": [{"machine": {"gpus": [{"name": 4}]}}]}', r"machine.gpus\[0\].name"),
         ('{"format": 1, "fits": [{}, {}]}', "same number"),
     ],

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from storage_runs import assert_same, assert_same_rows, make_run, piece, renumbered
 
 from gpu_callbacks.model.errors import InputError
-from gpu_callbacks.model.facts import Fit
+from gpu_callbacks.model.facts import Fit, Line, Site
 from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
 from gpu_callbacks.readers.load import read
 from gpu_callbacks.storage.write import open_writer, write_csv, write_folder
@@ -120,7 +120,7 @@ def test_two_processes_share_one_path(tmp_path):
     expected = sorted(make_run(seed=seed).steps.data_ms.tolist() for seed in range(8))
     for name in ("run", "run.csv"):
         loaded = read(tmp_path / name)
-        assert all(fit.finished for fit in loaded.fits)
+        assert all(fit.finished and not fit.faults for fit in loaded.fits)
         assert sorted(loaded.rows(fit)[0].data_ms.tolist() for fit in loaded.fits) == expected
     assert sorted(os.listdir(tmp_path / "run")) == FOUR_FILES
 
@@ -151,7 +151,9 @@ def test_saving_into_the_folder_being_written_doubles_nothing(tmp_path, appended
 
 
 def test_fits_from_flat_files_are_told_apart_by_their_rows(tmp_path):
-    one, other = (read(write_csv(make_run(seed=seed), tmp_path / "flat.csv")) for seed in (0, 1))
+    for seed in (0, 1):
+        make_run(seed=seed).steps.to_csv(tmp_path / f"{seed}.csv", index=False)
+    one, other = read(tmp_path / "0.csv"), read(tmp_path / "1.csv")
     for run in (one, other, one):
         write_folder(run, tmp_path / "run")
     write_folder(read(tmp_path / "run"), tmp_path / "run")
@@ -162,7 +164,7 @@ def test_fits_from_flat_files_are_told_apart_by_their_rows(tmp_path):
 @pytest.mark.parametrize("lost_bytes", [2, 4, 60])
 def test_a_cut_last_line_is_dropped_and_the_next_fit_follows(tmp_path, name, lost_bytes):
     killed, later, path = piece(make_run(), 0, 6), make_run(started=2e9, seed=1), tmp_path / name
-    open_writer(path).append(killed)
+    open_writer(path).append(killed if name == "run" else piece(make_run(), 0, 7))  # There the newest step waits.
     os.truncate(steps_file(path), steps_file(path).stat().st_size - lost_bytes)
     assert_same_rows(read(path).steps, killed.steps.iloc[:5])
     open_writer(path).append(later)
@@ -262,7 +264,7 @@ def test_a_writer_keeps_its_place_when_the_directory_changes(tmp_path, monkeypat
 
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's count of bytes read")
 @either_form
-def test_an_append_does_not_read_the_earlier_rows(tmp_path, name):
+def test_neither_an_append_nor_a_later_fit_reads_the_earlier_rows(tmp_path, name):
     def bytes_read():
         return int(Path("/proc/self/io").read_text().split()[1])
 
@@ -270,6 +272,7 @@ def test_an_append_does_not_read_the_earlier_rows(tmp_path, name):
     writer.append(piece(run, 0, 9_990))
     before = bytes_read()
     writer.append(piece(run, 9_990, 9_995))
+    open_writer(tmp_path / name).append(make_run(started=2e9))
     assert bytes_read() - before < steps_file(tmp_path / name).stat().st_size / 10
 
 
@@ -284,6 +287,48 @@ def test_run_json_is_strict_and_keeps_unknown_keys(tmp_path):
     document = json.loads(path.read_text(), parse_constant=pytest.fail)
     assert (document["format"], document["later"], document["fits"][0]["later"]) == (1, 1, 1)
     assert read(tmp_path).fits == [replace(run.fits[0], wall_s=None)]
+
+
+def test_run_json_leaves_out_the_defaults_of_sites_and_keeps_any_file_name(tmp_path):
+    run = make_run()
+    run.fits[0].sites = [Site(file="caf\udce9.py", seconds=1.5, gpu_busy=False, callers=[Line(line=3)])]
+    stored = json.loads((write_folder(run, tmp_path) / "run.json").read_text())["fits"][0]["sites"]
+    assert stored == [{"file": "caf\udce9.py", "seconds": 1.5, "callers": [{"line": 3}], "gpu_busy": False}]
+    assert_same(read(tmp_path), run)
+
+
+def test_a_folder_of_format_1_gains_a_fit(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "fixtures/format-1", tmp_path / "run")
+    before, later = read(folder), make_run(started=2e9)
+    open_writer(folder).append(later)
+    assert_same(read(folder), RunData.join([before, renumbered(later, 2)]))
+
+
+def test_the_facts_of_a_running_fit_are_never_more_than_a_tenth_behind(tmp_path):
+    writer, stored = open_writer(tmp_path), []
+    for wall_s in range(100, 130, 3):
+        part = piece(make_run(), 0, 0)
+        part.fits[0].wall_s = wall_s
+        writer.append(part)
+        stored.append(read(tmp_path).fits[0].wall_s)
+    assert stored == [100] * 4 + [112] * 4 + [124] * 2
+
+
+@pytest.mark.parametrize(("trained_s", "last_epoch_s"), [(None, 10), (10.0, 5)])
+def test_what_is_done_at_an_epochs_end_is_billed_to_that_epoch(tmp_path, trained_s, last_epoch_s):
+    """Each epoch has two steps of 1 s, and then saves for 3 s with the GPU idle. A teardown takes 5 s more."""
+    steps = {"epoch": [0, 0, 1, 1], "time_s": [1, 2, 6, 7], "other_ms": [0, 0, 3000, 0], "stage": "train"}
+    steps |= {"data_ms": 0, "compute_ms": 1000, "batch_size": 10, "gpu_util_pct": [100, 100, 25, 100]}
+    samples = {"time_s": [6.5, 8, 9, 12], "gpu": 0, "gpu_util_pct": [100, 0, 0, 0]}
+    fit = Fit(started=1.0, finished=True, gpu=0, wall_s=15.0, trained_s=trained_s)
+    run = RunData([fit], table(STEP_COLUMNS, steps), table(SAMPLE_COLUMNS, samples))
+    assert run.epochs.duration_s.tolist() == [5, last_epoch_s]
+    assert run.epochs.samples_per_s.tolist() == [4, 20 / last_epoch_s]
+    assert run.epochs.gpu_util_pct.tolist() == [55, 125 / last_epoch_s]
+    writer = open_writer(tmp_path)
+    for start, stop in [(0, 2), (2, 3), (3, 4), (4, None)]:
+        writer.append(piece(run, start, stop))
+    assert_epochs_stored(tmp_path, run.epochs)
 
 
 def test_write_csv_replaces_any_file_but_a_run_folders(tmp_path):

@@ -182,5 +182,9 @@ class Fit:
         return next((gpu for gpu in self.machine.gpus if gpu.index == self.gpu), Gpu())
 
     @property
+    def ended(self) -> bool:
+        return self.finished or self.failure is not None
+
+    @property
     def on_cuda(self) -> bool:
         return (self.device or "").startswith("cuda")

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from gpu_callbacks.model.epochs import Arrays, EpochTally
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.facts import Fit
 
@@ -69,6 +70,17 @@ SAMPLE_COLUMNS = {
     "loader_cpu_pct": FLOAT,
     "loader_runqueue_pct": FLOAT,
 }
+EPOCH_COLUMNS = {
+    "fit": INT,
+    "rank": INT,
+    "epoch": INT,
+    "steps": INT,
+    "duration_s": FLOAT,
+    "trainable_pct": FLOAT,
+    "gpu_util_pct": FLOAT,
+    "mem_used_mib": FLOAT,
+    "samples_per_s": FLOAT,
+}
 
 
 def table(columns: Mapping[str, str], values: Mapping[str, Any] | pd.DataFrame | None = None) -> pd.DataFrame:
@@ -108,34 +120,6 @@ def mean_over(begins: Floats, ends: Floats, times: Floats, values: Floats, reach
     return np.where(covered, means + 1e-4, np.where(recent, values[latest], np.nan))
 
 
-def epoch_table(steps: pd.DataFrame) -> pd.DataFrame:
-    """A row per epoch. Its time includes validation."""
-    train, seconds, util = steps.stage == "train", durations(steps), steps.gpu_util_pct
-    parts = pd.DataFrame(
-        {
-            "steps": train,
-            "seconds": seconds,
-            "samples": steps.batch_size.astype(FLOAT).where(train),
-            "busy": util * seconds,
-            "measured": seconds.where(util.notna()),
-            "trainable": steps.trainable_pct.where(train),
-            "memory": steps.mem_used_mib,
-        }
-    ).groupby([steps["fit"], steps["rank"], steps["epoch"]])
-    total = parts.sum(min_count=1)
-    epochs = pd.DataFrame(
-        {
-            "steps": total.steps.astype(INT),
-            "duration_s": total.seconds,
-            "trainable_pct": parts["trainable"].first(),
-            "gpu_util_pct": total.busy / total.measured,
-            "mem_used_mib": parts["memory"].max(),
-            "samples_per_s": total.samples / total.seconds,
-        }
-    )
-    return epochs.round(3).reset_index()
-
-
 @dataclass(frozen=True, eq=False)
 class RunData:
     """Every fit and rank of a run. `time_s` starts again with each fit."""
@@ -154,7 +138,12 @@ class RunData:
 
     @cached_property
     def epochs(self) -> pd.DataFrame:
-        return epoch_table(self.steps)
+        rows = []
+        for fit in sorted(self.fits, key=lambda fit: (fit.fit, fit.rank)):
+            tally = EpochTally()
+            tally.add(fit, *self.arrays(fit))
+            rows += tally.take_rows(fit, with_current=True)
+        return table(EPOCH_COLUMNS, pd.DataFrame(rows))
 
     @cached_property
     def numbers(self) -> list[int]:
@@ -171,12 +160,44 @@ class RunData:
 
     def rows(self, fit: Fit) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The steps and the samples of one fit on one rank."""
-        steps, samples = (
-            frame if len(rows := index.get((fit.fit, fit.rank), [])) == len(frame) else frame.iloc[rows]
-            for frame, index in zip((self.steps, self.samples), self._indexes, strict=True)
+        steps, samples = self._positions(fit)
+        return self.steps.iloc[steps].reset_index(drop=True), self.samples.iloc[samples].reset_index(drop=True)
+
+    def arrays(self, fit: Fit) -> tuple[Arrays, Arrays]:
+        """The same as `rows`, for work on a few rows at a time, where pandas would be most of the cost."""
+        steps, samples = self._positions(fit)
+        all_steps, all_samples = self._all_arrays
+        return (
+            {name: column[steps] for name, column in all_steps.items()},
+            {name: column[samples] for name, column in all_samples.items()},
         )
-        return steps.reset_index(drop=True), samples.reset_index(drop=True)
+
+    def _positions(self, fit: Fit) -> list[Any]:
+        return [positions.get((fit.fit, fit.rank), slice(0)) for positions in self._all_positions]
 
     @cached_property
-    def _indexes(self) -> list[dict[Any, Any]]:
-        return [frame.groupby(["fit", "rank"]).indices for frame in (self.steps, self.samples)]
+    def _all_positions(self) -> list[dict[Any, Any]]:
+        return [_positions_by_fit_and_rank(frame) for frame in (self.steps, self.samples)]
+
+    @cached_property
+    def _all_arrays(self) -> list[Arrays]:
+        return [_as_arrays(STEP_COLUMNS, self.steps), _as_arrays(SAMPLE_COLUMNS, self.samples)]
+
+
+def _positions_by_fit_and_rank(frame: pd.DataFrame) -> dict[Any, Any]:
+    numbers, ranks = frame["fit"].to_numpy(), frame["rank"].to_numpy()
+    if not len(frame):
+        return {}
+    if (numbers == numbers[0]).all() and (ranks == ranks[0]).all():
+        return {(numbers[0], ranks[0]): slice(None)}  # A slice copies no rows.
+    return frame.groupby(["fit", "rank"]).indices
+
+
+def _as_arrays(columns: Mapping[str, str], frame: pd.DataFrame) -> Arrays:
+    arrays = {}
+    for name, kind in columns.items():
+        if kind == MAYBE_INT:
+            arrays[name] = frame[name].to_numpy(float, na_value=np.nan)
+        else:
+            arrays[name] = frame[name].to_numpy(object if kind == TEXT else float)
+    return arrays

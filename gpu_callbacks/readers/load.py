@@ -12,9 +12,10 @@ from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.readers.smi import lacks_header, read_smi, smi_layout
 from gpu_callbacks.storage.files import excerpt, refusal
-from gpu_callbacks.storage.manifest import MANIFEST, SAMPLES, STEPS, decoded_fits, read_manifest
-from gpu_callbacks.storage.sheet import Header, Recogniser, Sheet, open_sheet
-from gpu_callbacks.storage.tables import read_flat, read_samples, read_steps, sample_layout, step_layout
+from gpu_callbacks.storage.flat_reader import flat_layout, read_flat
+from gpu_callbacks.storage.manifest import MANIFEST, SAMPLES, STEPS, read_fits
+from gpu_callbacks.storage.sheet import Sheet, open_sheet
+from gpu_callbacks.storage.tables import read_samples, read_steps, sample_layout, step_layout
 
 _ADD_A_HEADER = (
     "the log has no header: add a first line with the fields given to --query-gpu, in their order, such as "
@@ -40,12 +41,12 @@ def read(path: str | os.PathLike[str]) -> RunData:
 def _read_folder(folder: Path) -> RunData:
     if not (folder / MANIFEST).exists():
         raise refusal(folder, f"not a run folder: it has no {MANIFEST}")
-    fits = decoded_fits(folder / MANIFEST, read_manifest(folder / MANIFEST))
+    fits = read_fits(folder / MANIFEST)
     interrupted = not fits or not all(fit.finished for fit in fits)
     with open_sheet(folder / STEPS, interrupted=interrupted) as sheet:
-        steps = read_steps(sheet, _header(sheet, step_layout))
+        steps = read_steps(sheet, sheet.require_header(step_layout))
     with open_sheet(folder / SAMPLES, interrupted=interrupted) as sheet:
-        samples = read_samples(sheet, _header(sheet, sample_layout))
+        samples = read_samples(sheet, sheet.require_header(sample_layout))
     unlisted = (_fits_in(steps) | _fits_in(samples)) - {(fit.fit, fit.rank) for fit in fits}
     fits += [Fit(fit=number, rank=rank) for number, rank in sorted(unlisted)]
     return RunData(sorted(fits, key=lambda fit: fit.fit), steps, samples)
@@ -53,7 +54,7 @@ def _read_folder(folder: Path) -> RunData:
 
 def _read_file(path: Path) -> RunData:
     with open_sheet(path) as sheet:
-        if header := sheet.find_header(step_layout):
+        if header := sheet.find_header(flat_layout):
             return read_flat(sheet, header)
         if header := sheet.find_header(smi_layout):
             return read_smi(sheet, header)
@@ -71,13 +72,6 @@ def _why_foreign(sheet: Sheet) -> str:
     if first.startswith("fit,rank,"):
         return "this is one table of a run folder: give the folder"
     return f"not a run or a GPU log: no header has data_ms or utilization.gpu, and it begins {excerpt(first)}"
-
-
-def _header(sheet: Sheet, recognise: Recogniser) -> Header:
-    header = sheet.find_header(recognise)
-    if not header:
-        raise refusal(sheet.path, "the header is missing, or this is another program's file")
-    return header
 
 
 def _fits_in(rows: pd.DataFrame) -> set[tuple[int, int]]:

@@ -1,1 +1,1 @@
-"""Read and write run folders, flat CSVs and nvidia-smi logs."""
+"""Read and write this package's own files: run folders and flat CSVs."""

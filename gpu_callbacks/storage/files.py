@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import codecs
 import errno
+import json
 import os
+import re
 import stat
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import BinaryIO, Generic, TextIO, TypeVar
+
+from filelock import lock_descriptor, unlock_descriptor
 
 from gpu_callbacks.model.errors import InputError
 
+T = TypeVar("T")
+
 LOCK_WAIT_S = 300
-_BUSY = (errno.EAGAIN, errno.EACCES, errno.EDEADLK)
+CACHED_FILES = 16
 _ARCHIVES = {
     b"PK\x03\x04": "a workbook or a zip archive: save the sheet as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "a workbook: save the sheet as CSV",
@@ -34,31 +38,41 @@ def excerpt(value: object) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
-def open_text(path: Path, limit_mib: int) -> TextIO:
+def open_text(path: Path, limit_mib: int | None) -> TextIO:
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise refusal(path, "not a regular file")
-    if status.st_size > limit_mib << 20:
+    if limit_mib and status.st_size > limit_mib << 20:
         raise refusal(path, f"too large: {status.st_size / 2**20:.0f} MiB, and the limit is {limit_mib} MiB")
     with path.open("rb") as file:
         start = file.read(64)
     for magic, cause in _ARCHIVES.items():
         if start.startswith(magic):
             raise refusal(path, f"the file is {cause}")
-    encoding = _encoding(start)
-    if "\0" in start.decode(encoding, "replace"):
+    encoding = json.detect_encoding(start)  # UTF-8, UTF-16 or UTF-32, with or without a byte-order mark
+    if re.search("[\x00\x01]", start.decode(encoding, "replace")):
         raise refusal(path, "the file is binary, not text")
     return path.open(encoding=encoding, errors="replace")
 
 
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if start and not any(start[1::2]):
-        return "utf-16-le"
-    return "utf-16-be" if start and not any(start[::2]) else "utf-8-sig"
+class FileCache(Generic[T]):
+    """What was learnt of a file, for as long as it is unchanged. Without it, each fit would read all earlier ones."""
+
+    def __init__(self) -> None:
+        self._known: dict[Path, tuple[tuple[int, ...], T]] = {}
+
+    def get(self, path: Path, status: os.stat_result) -> T | None:
+        known = self._known.get(path)
+        return known[1] if known and known[0] == _version(status) else None
+
+    def put(self, path: Path, status: os.stat_result, value: T) -> None:
+        if path not in self._known and len(self._known) >= CACHED_FILES:
+            self._known.clear()
+        self._known[path] = _version(status), value
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 @contextmanager
@@ -96,33 +110,22 @@ def sync(file: BinaryIO) -> None:
 @contextmanager
 def locked(file: BinaryIO) -> Iterator[None]:
     """Lock the data file itself: a separate lock file would be left behind, or unseen from another machine."""
-    deadline = time.monotonic() + LOCK_WAIT_S
-    held = False
-    while not held:
-        try:
-            _set_lock(file, True)
-            held = True
-        except OSError as error:
-            if error.errno not in _BUSY:
-                break  # Some cluster file systems have no locks. One writer is still safe there.
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"another process has kept the file locked for {LOCK_WAIT_S} s") from None
-            time.sleep(0.01)
+    held = _wait_for_lock(file)
     try:
         yield
     finally:
-        if held:
-            _set_lock(file, False)  # Closing is not enough if a loader's worker was forked meanwhile.
+        if held and not file.closed:
+            unlock_descriptor(file.fileno())  # Closing is not enough if a loader's worker was forked meanwhile.
 
 
-if sys.platform == "win32":
-    import msvcrt
-
-    def _set_lock(file: BinaryIO, on: bool) -> None:
-        file.seek(1 << 40)  # Windows locks shut readers out, so take a byte that no reader reaches.
-        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK if on else msvcrt.LK_UNLCK, 1)
-else:
-    import fcntl
-
-    def _set_lock(file: BinaryIO, on: bool) -> None:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if on else fcntl.LOCK_UN)
+def _wait_for_lock(file: BinaryIO) -> bool:
+    """False on a file system with no locks, as some clusters have. One writer is still safe there."""
+    deadline = time.monotonic() + LOCK_WAIT_S
+    while time.monotonic() < deadline:
+        try:
+            if lock_descriptor(file.fileno(), blocking=False):
+                return True
+        except OSError:
+            return False
+        time.sleep(0.01)
+    raise TimeoutError(f"another process has kept the file locked for {LOCK_WAIT_S} s")

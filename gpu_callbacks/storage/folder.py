@@ -6,146 +6,146 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
 
+import numpy as np
 import pandas as pd
 
+from gpu_callbacks.model.epochs import EpochTally
 from gpu_callbacks.model.facts import Fit
-from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData
-from gpu_callbacks.storage import manifest
-from gpu_callbacks.storage.epochs import EPOCH_COLUMNS, OpenEpoch
+from gpu_callbacks.model.tables import EPOCH_COLUMNS, SAMPLE_COLUMNS, STEP_COLUMNS, RunData
+from gpu_callbacks.storage.facts import FactsSchedule
 from gpu_callbacks.storage.files import locked, refusal
-from gpu_callbacks.storage.growing import GrowingTable, header_line
+from gpu_callbacks.storage.growing import GrowingTable
+from gpu_callbacks.storage.manifest import EPOCHS, MANIFEST, SAMPLES, STEPS, Entry, FitAndRank, Manifest
 
-_Entry = dict[str, Any]
+
+@dataclass(frozen=True)
+class _Placed:
+    """A fit on one rank, and the number that it has in the folder."""
+
+    fit: Fit
+    number: int
+    digest: str | None = None
+
+    @property
+    def key(self) -> FitAndRank:
+        return self.number, self.fit.rank
+
+    def entry(self, finished: bool, earlier: Entry | None = None) -> Entry:
+        other_keys = dict(earlier.other_keys) if earlier else {}
+        if self.digest:
+            other_keys["digest"] = self.digest
+        return Entry.of(replace(self.fit, fit=self.number, finished=finished), other_keys)
 
 
 class FolderWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._manifest = folder / manifest.MANIFEST
-        self._steps = GrowingTable(folder / manifest.STEPS, STEP_COLUMNS)
-        self._samples = GrowingTable(folder / manifest.SAMPLES, SAMPLE_COLUMNS)
-        self._epochs = GrowingTable(folder / manifest.EPOCHS, EPOCH_COLUMNS)
+        self._manifest_path = folder / MANIFEST
+        self._steps = GrowingTable(folder / STEPS, STEP_COLUMNS)
+        self._samples = GrowingTable(folder / SAMPLES, SAMPLE_COLUMNS)
+        self._epochs = GrowingTable(folder / EPOCHS, EPOCH_COLUMNS)
         self._tables = (self._steps, self._samples, self._epochs)
-        self._open_epochs: defaultdict[tuple[int, int], OpenEpoch] = defaultdict(OpenEpoch)
+        self._tallies: defaultdict[FitAndRank, EpochTally] = defaultdict(EpochTally)
+        self._schedules: defaultdict[FitAndRank, FactsSchedule] = defaultdict(FactsSchedule)
         self._number: int | None = None
 
     def append(self, part: RunData) -> None:
         """Store the facts and the new rows of this writer's one fit."""
-        with self._visit() as (document, files):
-            entries = document["fits"]
+        with self._opened() as manifest:
             if self._number is None:
                 # A `save` may have come before the first append.
-                known = (_numbers_of(fit, None, entries, unfinished=True) for fit in part.fits)
-                self._number = min(set().union(*known), default=self._next_number(entries))
-            self._store([(self._number, fit, None) for fit in part.fits], part, document, files)
+                saved = [key for fit in part.fits for key in _stored_as(fit, None, manifest)]
+                running = [number for number, rank in saved if not manifest.entries[number, rank].finished]
+                self._number = min(running, default=self._next_number(manifest))
+            self._store([_Placed(fit, self._number) for fit in part.fits], part, manifest)
 
     def save(self, data: RunData) -> None:
         """Store what the folder lacks of these fits."""
-        with self._visit() as (document, files):
-            entries, free = document["fits"], self._next_number(document["fits"])
-            placed: list[tuple[int, Fit, str | None]] = []
+        with self._opened() as manifest:
+            free = self._next_number(manifest)
+            placed: list[_Placed] = []
             for own_number in data.numbers:
                 ranks = [(fit, _digest(data, fit)) for fit in data.ranks(own_number)]
-                known = set().union(*(_numbers_of(fit, digest, entries) for fit, digest in ranks))
-                number = min(known - {taken for taken, _, _ in placed}, default=max(free, own_number))
+                known = {number for fit, digest in ranks for number, _ in _stored_as(fit, digest, manifest)}
+                number = min(known - {one.number for one in placed}, default=max(free, own_number))
                 free = max(free, number + 1)
-                placed += [(number, fit, digest) for fit, digest in ranks]
-            self._store(placed, data, document, files)
+                placed += [_Placed(fit, number, digest) for fit, digest in ranks]
+            self._store(placed, data, manifest)
 
     @contextmanager
-    def _visit(self) -> Iterator[tuple[dict[str, Any], list[BinaryIO]]]:
-        first = self._number is None
-        if first:
-            if self._folder.exists() and not self._folder.is_dir():
-                raise refusal(self._folder, "this is a file, not a folder: for a flat file, end the name in .csv")
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._refuse_foreign()
+    def _opened(self) -> Iterator[Manifest]:
+        """The tables are open, locked and caught up with other writers. The lock on the steps stands for all."""
+        first_visit = self._number is None
+        if first_visit:
+            self._make_folder()
         with ExitStack() as stack:
-            steps = stack.enter_context(self._steps.open(create=not self._manifest.exists()))
-            stack.enter_context(locked(steps))
-            new = first and not self._manifest.exists()
-            document = manifest.empty_manifest() if new else manifest.read_manifest(self._manifest)
-            if first:
-                manifest.decoded_fits(self._manifest, document)
-            samples = stack.enter_context(self._samples.open(create=new))
-            files = [steps, samples, stack.enter_context(self._epochs.open(create=True))]
-            interrupted = not all(entry.get("finished") for entry in document["fits"])
-            for table, file in zip(self._tables, files, strict=True):
-                table.catch_up(file, interrupted=interrupted)
-            yield document, files
+            steps_file = stack.enter_context(self._steps.open(create=not self._manifest_path.exists()))
+            stack.enter_context(locked(steps_file))
+            is_new = first_visit and not self._manifest_path.exists()
+            manifest = Manifest() if is_new else Manifest.read(self._manifest_path)
+            stack.enter_context(self._samples.open(create=is_new))
+            stack.enter_context(self._epochs.open(create=True))
+            interrupted = not all(entry.finished for entry in manifest.entries.values())
+            for table in self._tables:
+                table.catch_up(interrupted=interrupted)
+            yield manifest
 
-    def _refuse_foreign(self) -> None:
-        """Before any file is made. Bare headers are what another writer leaves while it starts the folder."""
-        filled = [table.path.name for table in self._tables if not _holds_at_most_header(table)]
-        if self._manifest.exists():
-            manifest.read_manifest(self._manifest)
+    def _make_folder(self) -> None:
+        """Another program's folder is refused before any file is made in it."""
+        if self._folder.exists() and not self._folder.is_dir():
+            raise refusal(self._folder, "this is a file, not a folder: for a flat file, end the name in .csv")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        # Bare headers are what another writer leaves while it starts the folder.
+        filled = [table.path.name for table in self._tables if not table.holds_at_most_its_header()]
+        if self._manifest_path.exists():
+            Manifest.read(self._manifest_path)
         elif filled:
             raise refusal(self._folder, f"not a run folder, and its {filled[0]} is in the way: write to another path")
 
-    def _next_number(self, entries: list[_Entry]) -> int:
-        keys = [key for table in self._tables for key in table.stored] + [_key(entry) for entry in entries]
-        return 1 + max((number for number, _ in keys), default=-1)
+    def _next_number(self, manifest: Manifest) -> int:
+        listed = 1 + max((number for number, _ in manifest.entries), default=-1)
+        return max(listed, *(table.next_number() for table in self._tables))
 
-    def _store(
-        self, placed: list[tuple[int, Fit, str | None]], data: RunData, document: dict[str, Any], files: list[BinaryIO]
-    ) -> None:
-        entries = {_key(entry): entry for entry in document["fits"]}
-        new = {(n, fit.rank): _entry(n, fit, digest) for n, fit, digest in placed if (n, fit.rank) not in entries}
-        if new:  # Rows never precede their fit's entry, and a fit is never called finished before its rows.
-            entries |= {key: entry | {"finished": False} for key, entry in new.items()}
-            manifest.write_manifest(self._manifest, document | {"fits": list(entries.values())})
-        for number, fit, digest in placed:
-            key = number, fit.rank
-            steps, samples = data.rows(fit)
-            epochs = self._open_epochs[key].ended_by(steps, last=fit.finished or fit.failure is not None)
-            for table, file, rows in zip(self._tables, files, (steps, samples, epochs), strict=True):
-                table.add(file, *key, rows)
-            stale = self._steps.is_ahead(*key) or (entries[key].get("finished") and not fit.finished)
-            if not stale:
-                entries[key] = {**_unknown_keys(entries[key]), **_entry(number, fit, digest)}
-        manifest.write_manifest(self._manifest, document | {"fits": list(entries.values())})
+    def _store(self, placed: list[_Placed], data: RunData, manifest: Manifest) -> None:
+        """Rows never precede their fit's entry, and a fit is never called finished before its rows."""
+        new = {one.key: one.entry(finished=False) for one in placed if one.key not in manifest.entries}
+        manifest = manifest.write_with(self._manifest_path, new)
+        changed = {}
+        for one in placed:
+            self._add_rows(one, data)
+            earlier = manifest.entries[one.key]
+            folder_knows_more = earlier.finished or self._steps.has_more_than_was_offered(one.key)
+            if not folder_knows_more and self._schedules[one.key].due(one.fit):
+                changed[one.key] = one.entry(one.fit.finished, earlier)
+        manifest.write_with(self._manifest_path, changed)
 
-
-def _holds_at_most_header(table: GrowingTable) -> bool:
-    if not table.path.is_file():
-        return not table.path.exists()
-    header = header_line(table.columns)
-    with table.path.open("rb") as file:
-        return header.startswith(file.read(len(header) + 1))
+    def _add_rows(self, one: _Placed, data: RunData) -> None:
+        steps, samples = data.arrays(one.fit)
+        self._steps.add(one.key, steps)
+        self._samples.add(one.key, samples)
+        tally = self._tallies[one.key]
+        tally.add(one.fit, steps, samples)
+        epochs = tally.take_rows(one.fit, with_current=one.fit.ended)
+        self._epochs.add(one.key, {name: np.array([row[name] for row in epochs], float) for name in EPOCH_COLUMNS})
 
 
-def _key(entry: _Entry) -> tuple[int, int]:
-    return int(entry.get("fit", 0)), int(entry.get("rank", 0))
-
-
-def _entry(number: int, fit: Fit, digest: str | None) -> _Entry:
-    entry: _Entry = manifest.encoded(replace(fit, fit=number))
-    return entry | {"digest": digest} if digest else entry
-
-
-def _unknown_keys(entry: _Entry) -> _Entry:
-    return {key: value for key, value in entry.items() if key not in Fit.__dataclass_fields__}
-
-
-def _numbers_of(fit: Fit, digest: str | None, entries: list[_Entry], *, unfinished: bool = False) -> set[int]:
-    """The numbers under which the folder holds this fit."""
+def _stored_as(fit: Fit, digest: str | None, manifest: Manifest) -> list[FitAndRank]:
+    """Where the folder holds this fit."""
     if fit.started is None and digest is None:
-        return set()
-    return {
-        _key(entry)[0]
-        for entry in entries
-        if (entry.get("callback"), entry.get("started"), _key(entry)[1]) == (fit.callback, fit.started, fit.rank)
-        and entry.get("digest") == digest
-        and not (unfinished and entry.get("finished"))
-    }
+        return []
+    return [
+        (number, rank)
+        for (number, rank), entry in manifest.entries.items()
+        if (rank, entry.started, entry.other_keys.get("digest")) == (fit.rank, fit.started, digest)
+        and (digest or entry.callback == fit.callback)
+    ]
 
 
 def _digest(data: RunData, fit: Fit) -> str | None:
-    """A fit from a flat CSV or a log has no callback, and maybe no start, so its rows identify it."""
+    """A log, or a flat CSV without its details, may have no start of its own, so its rows identify it."""
     if fit.started is not None and fit.source != "nvidia-smi":
         return None
     hashes = (pd.util.hash_pandas_object(rows.drop(columns="fit"), index=False) for rows in data.rows(fit))

@@ -7,18 +7,23 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
+from gpu_callbacks.model.epochs import Arrays
 from gpu_callbacks.model.tables import FLOAT, TEXT
 from gpu_callbacks.storage.cells import escaped, looks_cut
-from gpu_callbacks.storage.files import refusal, sync
+from gpu_callbacks.storage.files import FileCache, refusal, sync
+from gpu_callbacks.storage.manifest import FitAndRank
 from gpu_callbacks.storage.sheet import RECENT_ROWS
 
 _BLOCK_ROWS = 10_000
+_REMEMBERED_BYTES = 512
 _ELSEWHERE = "so nothing was added: write to another path"
 
 
@@ -26,96 +31,137 @@ def header_line(columns: Mapping[str, str]) -> bytes:
     return ",".join(columns).encode() + b"\n"
 
 
-def write_rows(file: BinaryIO, columns: Mapping[str, str], rows: pd.DataFrame) -> None:
+def write_rows(file: BinaryIO, columns: Mapping[str, str], rows: Arrays) -> None:
     """No cell needs quotes, so a row is always one line and a cut one can be told from the rest."""
-    for start in range(0, len(rows), _BLOCK_ROWS):
-        block = rows.iloc[start : start + _BLOCK_ROWS]
-        texts = [_texts(block[name], kind) for name, kind in columns.items()]
+    for start in range(0, len(rows["fit"]), _BLOCK_ROWS):
+        texts = [_texts(rows[name][start : start + _BLOCK_ROWS], kind) for name, kind in columns.items()]
         file.write("".join([",".join(row) + "\n" for row in zip(*texts, strict=True)]).encode())
 
 
-def _texts(column: pd.Series[float], kind: str) -> list[str]:
+def _texts(column: NDArray[Any], kind: str) -> list[str]:
     """Each distinct value is formatted once, which is several times faster than `to_csv`."""
-    codes, values = pd.factorize(column.to_numpy(object if kind == TEXT else float, na_value=np.nan))
+    codes, values = pd.factorize(column)
     if kind == TEXT:
         texts = [escaped(str(value)) for value in values]
     else:
-        texts = ["" if abs(v) == np.inf else repr(v if kind == FLOAT else int(v)) for v in values.tolist()]
-    return list(np.array([*texts, ""], object)[codes])
+        convert = float if kind == FLOAT else int
+        texts = ["" if abs(value) == np.inf else repr(convert(value)) for value in values.tolist()]
+    texts.append("")  # An unknown value has the code -1.
+    return [texts[code] for code in codes.tolist()]
+
+
+@dataclass
+class _Seen:
+    """What the file held when it was last read or written."""
+
+    rows: Counter[FitAndRank] = field(default_factory=Counter)
+    size: int = 0
+    last_bytes: bytes = b""
+
+    def copy(self) -> _Seen:
+        return replace(self, rows=self.rows.copy())
+
+
+_seen_by_earlier_fits: FileCache[_Seen] = FileCache()
 
 
 class GrowingTable:
+    """Within `open`, and under a lock: first `catch_up`, then `add`."""
+
+    _file: BinaryIO
+
     def __init__(self, path: Path, columns: Mapping[str, str]) -> None:
         self.path = path
-        self.columns = columns
-        self.stored: Counter[tuple[int, int]] = Counter()  # rows, by fit and rank
-        self._offered: Counter[tuple[int, int]] = Counter()
-        self._end = 0
-        self._last_bytes = b""
+        self._columns = columns
+        self._header = header_line(columns)
+        self._seen = _Seen()
+        self._offered: Counter[FitAndRank] = Counter()
 
     @contextmanager
     def open(self, *, create: bool) -> Iterator[BinaryIO]:
-        if self._end and not self.path.exists():
-            raise refusal(self.path, "it was removed while the fit was being written")
-        if self.path.exists() and not self.path.is_file():
-            raise refusal(self.path, "not a regular file")
-        extra = os.O_CREAT if create and not self._end else 0
-        with open(self.path, "r+b", opener=lambda name, flags: os.open(name, flags | extra, 0o666)) as file:
-            yield file
+        if not self.path.is_file():
+            if self.path.exists():
+                raise refusal(self.path, "not a regular file")
+            if self._seen.size:
+                raise refusal(self.path, "it was removed while the fit was being written")
+        extra = os.O_CREAT if create and not self._seen.size else 0
+        with open(self.path, "r+b", opener=lambda name, flags: os.open(name, flags | extra, 0o666)) as self._file:
+            yield self._file
 
-    def catch_up(self, file: BinaryIO, *, interrupted: bool = False) -> None:
+    def holds_at_most_its_header(self) -> bool:
+        if not self.path.is_file():
+            return not self.path.exists()
+        if self.path.stat().st_size > len(self._header):
+            return False
+        return self._header.startswith(self.path.read_bytes())
+
+    def starts_with_its_header(self) -> bool:
+        """Also after an editor on Windows has saved it."""
+        self._file.seek(0)
+        line = self._file.readline(2 * len(self._header))
+        return line.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n") == self._header
+
+    def next_number(self) -> int:
+        return 1 + max((number for number, _ in self._seen.rows), default=-1)
+
+    def has_more_than_was_offered(self, key: FitAndRank) -> bool:
+        return self._seen.rows[key] > self._offered[key]
+
+    def catch_up(self, *, interrupted: bool = False) -> None:
         """Count the rows added since the last visit, and leave the file ending in a whole line."""
-        file.seek(self._end - len(self._last_bytes))
-        if file.read(len(self._last_bytes)) != self._last_bytes:
+        file = self._file
+        if not self._seen.size and (earlier := _seen_by_earlier_fits.get(self.path, os.fstat(file.fileno()))):
+            self._seen = earlier.copy() if self.starts_with_its_header() else _Seen()
+        file.seek(self._seen.size - len(self._seen.last_bytes))
+        if file.read(len(self._seen.last_bytes)) != self._seen.last_bytes:
             raise refusal(self.path, "it was changed or replaced while the fit was being written")
-        if not self._end:
-            self._start(file)
-        names = list(self.columns)
+        if not self._seen.size:
+            self._pass_or_write_header()
+        names = list(self._columns)
         fit, rank, commas = names.index("fit"), names.index("rank"), len(names) - 1
         for line in file:
-            if not line.endswith(b"\n") and not self._mend(file, line, interrupted):
+            if not line.endswith(b"\n") and not self._keep_unended(line, interrupted):
                 break
             row = line.split(b",", rank + 1)
             if line.count(b",") == commas and row[fit].isdigit() and row[rank].isdigit() and b'"' not in line:
-                self.stored[int(row[fit]), int(row[rank])] += 1
+                self._seen.rows[int(row[fit]), int(row[rank])] += 1
             elif line.strip(b", \r\n"):
                 raise refusal(self.path, f"a spreadsheet or an editor has changed its rows, {_ELSEWHERE}")
-        self._mark_end(file)
+        self._remember_end()
 
-    def add(self, file: BinaryIO, number: int, rank: int, rows: pd.DataFrame) -> None:
+    def add(self, key: FitAndRank, rows: Arrays) -> None:
         """Append the rows that follow those offered before, less any that a `save` has already stored."""
-        key = number, rank
-        fresh = rows.iloc[max(self.stored[key] - self._offered[key], 0) :]
-        self._offered[key] += len(rows)
-        if len(fresh):
-            file.seek(0, os.SEEK_END)
-            write_rows(file, self.columns, fresh.assign(fit=number))
-            sync(file)
-            self.stored[key] += len(fresh)
-            self._mark_end(file)
+        count, already_stored = len(rows["fit"]), max(self._seen.rows[key] - self._offered[key], 0)
+        self._offered[key] += count
+        if count <= already_stored:
+            return
+        numbered = rows | {"fit": np.full(count, key[0])}
+        self._file.seek(0, os.SEEK_END)
+        write_rows(self._file, self._columns, {name: column[already_stored:] for name, column in numbered.items()})
+        sync(self._file)
+        self._seen.rows[key] += count - already_stored
+        self._remember_end()
 
-    def is_ahead(self, number: int, rank: int) -> bool:
-        return self.stored[number, rank] > self._offered[number, rank]
-
-    def _start(self, file: BinaryIO) -> None:
-        header = header_line(self.columns)
-        line = file.readline(2 * len(header))
-        if line != header and header.startswith(line):
-            file.seek(0)
-            file.write(header)
-            sync(file)
-        elif line.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n") != header:
+    def _pass_or_write_header(self) -> None:
+        if self.starts_with_its_header():
+            return
+        self._file.seek(0)
+        if not self._header.startswith(self._file.read(len(self._header) + 1)):
             raise refusal(self.path, f"another program, release or a spreadsheet wrote its header, {_ELSEWHERE}")
+        self._file.seek(0)
+        self._file.write(self._header)
+        sync(self._file)
 
-    def _mend(self, file: BinaryIO, line: bytes, interrupted: bool) -> bool:
+    def _keep_unended(self, line: bytes, interrupted: bool) -> bool:
         """End the last line if it is whole, else remove it. Returns whether it stays."""
+        file = self._file
         start = file.seek(0, os.SEEK_END) - len(line)
         window = file.seek(max(start - 2**16, 0))
         above = file.read(start - window).splitlines()[1:][-RECENT_ROWS:]
         last, *earlier = (row.rpartition(b",")[2].decode(errors="replace") for row in (line, *above))
         if b"\r" in line.rstrip():
             raise refusal(self.path, f"a spreadsheet or an editor has changed its line ends, {_ELSEWHERE}")
-        if interrupted or line.count(b",") < len(self.columns) - 1 or looks_cut(last, earlier):
+        if interrupted or line.count(b",") < len(self._columns) - 1 or looks_cut(last, earlier):
             file.truncate(start)
             file.flush()
             return False
@@ -124,7 +170,9 @@ class GrowingTable:
         file.flush()
         return True
 
-    def _mark_end(self, file: BinaryIO) -> None:
-        self._end = file.seek(0, os.SEEK_END)
-        file.seek(max(self._end - 512, 0))
-        self._last_bytes = file.read()
+    def _remember_end(self) -> None:
+        size = self._file.seek(0, os.SEEK_END)
+        if size != self._seen.size:
+            self._file.seek(max(size - _REMEMBERED_BYTES, 0))
+            self._seen.size, self._seen.last_bytes = size, self._file.read()
+            _seen_by_earlier_fits.put(self.path, os.fstat(self._file.fileno()), self._seen.copy())

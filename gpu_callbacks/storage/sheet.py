@@ -92,6 +92,11 @@ class Sheet:
                     break
         return found
 
+    def require_header(self, recognise: Recogniser) -> Header:
+        if not (header := self.find_header(recognise)):
+            raise refusal(self.path, "the header is missing, or this is another program's file")
+        return header
+
     def read(self, header: Header) -> pd.DataFrame:
         """The layout's columns, as floats or text, indexed by line number."""
         rows = self._rows(header)

@@ -1,4 +1,4 @@
-"""Reads this package's own tables: a flat CSV, and the steps and samples of a run folder."""
+"""Reads this package's own tables: the steps of a flat CSV or a run folder, and the samples of a folder."""
 
 from __future__ import annotations
 
@@ -9,73 +9,56 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpu_callbacks.model.facts import Fit, Machine
-from gpu_callbacks.model.tables import FLOAT, INT, SAMPLE_COLUMNS, STEP_COLUMNS, TEXT, RunData, table
+from gpu_callbacks.model.tables import FLOAT, INT, SAMPLE_COLUMNS, STEP_COLUMNS, TEXT
 from gpu_callbacks.storage import cells
-from gpu_callbacks.storage.files import excerpt, refusal
+from gpu_callbacks.storage.files import excerpt
 from gpu_callbacks.storage.sheet import Column, Header, Layout, Sheet
 
-MAX_FITS = 10_000  # Each rank counts.
 _STEP_ESSENTIALS = ("fit", "epoch", "step", "stage", "time_s", "data_ms", "compute_ms")
 _SAMPLE_ESSENTIALS = ("fit", "time_s", "gpu", "gpu_util_pct")
 _STAGES = {"train": "train", "training": "train", "valid": "valid", "validation": "valid", "val": "valid"}
 
 
 def step_layout(names: list[str]) -> Layout | None:
-    layout = _layout(STEP_COLUMNS, names)
+    layout = layout_of(STEP_COLUMNS, names)
     return layout if len(layout) >= 3 and {"data_ms", "compute_ms"} & layout.keys() else None
 
 
 def sample_layout(names: list[str]) -> Layout | None:
-    layout = _layout(SAMPLE_COLUMNS, names)
+    layout = layout_of(SAMPLE_COLUMNS, names)
     return layout if len(layout) >= 3 else None
 
 
-def read_flat(sheet: Sheet, header: Header) -> RunData:
-    steps = read_steps(sheet, header)
-    if steps.empty:
-        raise refusal(sheet.path, "there is a header but no rows")
-    steps["timestamp"] = _in_utc(steps["timestamp"])
-    groups = steps.groupby(["fit", "rank"])
-    if groups.ngroups > MAX_FITS:
-        raise refusal(sheet.path, f"too many fits and ranks: {groups.ngroups}, and the limit is {MAX_FITS}")
-    firsts = groups[["device", "cores"]].first().reset_index()
-    ranks = firsts.groupby("fit")["rank"].max() + 1
-    fits = [
-        Fit(
-            source="csv",
-            fit=int(fit),
-            rank=int(rank),
-            world_size=int(ranks[fit]),
-            device=None if pd.isna(device) else device,
-            finished=True,
-            machine=Machine(cores=None if pd.isna(cores) else float(cores)),
-        )
-        for fit, rank, device, cores in firsts.itertuples(index=False)
-    ]
-    return RunData(fits, steps, table(SAMPLE_COLUMNS))
-
-
 def read_steps(sheet: Sheet, header: Header) -> pd.DataFrame:
+    return as_steps(sheet, read_step_cells(sheet, header))
+
+
+def read_step_cells(sheet: Sheet, header: Header) -> pd.DataFrame:
+    """Floats and text, indexed by line number."""
     frame = _read(sheet, header, STEP_COLUMNS, _STEP_ESSENTIALS)
     # A spreadsheet pads a cut last line with empty cells.
     if len(frame) > 1 and "rank" in frame and frame["rank"].iloc[-2:].isna().tolist() == [False, True]:
-        frame = frame.iloc[:-1].copy(deep=False)
+        return frame.iloc[:-1]
+    return frame
+
+
+def as_steps(sheet: Sheet, frame: pd.DataFrame) -> pd.DataFrame:
+    frame = frame.copy(deep=False)
     codes, spellings = pd.factorize(frame["stage"].to_numpy(object))
     stages = np.array([*(_STAGES.get(cells.letters(stage)) for stage in spellings), None], object)[codes]
     _require(sheet, frame, "stage", pd.notna(stages), "train or valid")
     frame["stage"] = pd.Series(stages, frame.index, object)
-    steps = _typed(sheet, frame, STEP_COLUMNS)
+    steps = typed(sheet, frame, STEP_COLUMNS)
     if (steps.groupby(["fit", "rank"])["time_s"].diff() < 0).any() and steps["time_s"].notna().all():
         return steps.sort_values(["fit", "rank", "time_s", "step"], ignore_index=True)  # Sorted by another column.
     return steps
 
 
 def read_samples(sheet: Sheet, header: Header) -> pd.DataFrame:
-    return _typed(sheet, _read(sheet, header, SAMPLE_COLUMNS, _SAMPLE_ESSENTIALS), SAMPLE_COLUMNS)
+    return typed(sheet, _read(sheet, header, SAMPLE_COLUMNS, _SAMPLE_ESSENTIALS), SAMPLE_COLUMNS)
 
 
-def _in_utc(stamps: pd.Series[str]) -> pd.Series[str]:
+def timestamps_in_utc(stamps: pd.Series[str]) -> pd.Series[str]:
     """ISO 8601 times in the form that is recorded. Other text stays as it is: no figure depends on it."""
     if all(re.fullmatch(r"[\d-]+T[\d:.]+Z", stamp) for stamp in stamps.iloc[:100].dropna()):
         return stamps
@@ -84,7 +67,7 @@ def _in_utc(stamps: pd.Series[str]) -> pd.Series[str]:
     return pd.Series(text, stamps.index, object).where(times.notna(), stamps)
 
 
-def _layout(columns: Mapping[str, str], names: list[str]) -> Layout:
+def layout_of(columns: Mapping[str, str], names: list[str]) -> Layout:
     known = {cells.letters(name): name for name in columns}
     layout: dict[str, Column] = {}
     for position, written in enumerate(names):
@@ -104,9 +87,9 @@ def _read(sheet: Sheet, header: Header, columns: Mapping[str, str], essentials: 
     return frame
 
 
-def _typed(sheet: Sheet, frame: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame:
-    """As `data.table`, which would hold several copies of a million rows at once."""
-    typed = {}
+def typed(sheet: Sheet, frame: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame:
+    """Gives what `table` gives, which would hold several copies of a million rows at once."""
+    series = {}
     for name, kind in columns.items():
         if name not in frame:
             values = np.full(len(frame), 0 if kind == INT else np.nan)
@@ -115,10 +98,10 @@ def _typed(sheet: Sheet, frame: pd.DataFrame, columns: Mapping[str, str]) -> pd.
             if kind not in (FLOAT, TEXT):
                 whole = (values == np.floor(values)) & (np.abs(values) <= 2**53)
                 _require(sheet, frame, name, whole if kind == INT else whole | np.isnan(values), "a whole number")
-        typed[name] = pd.Series(values, dtype=values.dtype, copy=False)
+        series[name] = pd.Series(values, dtype=values.dtype, copy=False)
         if values.dtype != kind:
-            typed[name] = typed[name].astype(pd.api.types.pandas_dtype(kind))
-    result = pd.DataFrame(typed, copy=False)
+            series[name] = series[name].astype(pd.api.types.pandas_dtype(kind))
+    result = pd.DataFrame(series, copy=False)
     if result["fit"].is_monotonic_increasing:
         return result
     return result.sort_values("fit", kind="stable", ignore_index=True)  # Fits that ran at the same time.

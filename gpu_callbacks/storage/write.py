@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
-import uuid
 from pathlib import Path
 from typing import Protocol
 
-from gpu_callbacks.model.tables import STEP_COLUMNS, RunData
-from gpu_callbacks.storage.files import locked, refusal, replacing
+from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.facts import Fit
+from gpu_callbacks.model.tables import RunData
+from gpu_callbacks.storage.details import written_by_out
+from gpu_callbacks.storage.files import open_text, refusal
+from gpu_callbacks.storage.flat import FlatWriter, replace_flat
+from gpu_callbacks.storage.flat_reader import flat_layout, read_flat
 from gpu_callbacks.storage.folder import FolderWriter
-from gpu_callbacks.storage.growing import GrowingTable, header_line, write_rows
-from gpu_callbacks.storage.manifest import FOLDER_FILES, MANIFEST
+from gpu_callbacks.storage.manifest import refuse_part_of_a_folder
+from gpu_callbacks.storage.sheet import open_sheet
 
 
 class Writer(Protocol):
@@ -22,7 +26,7 @@ class Writer(Protocol):
 def open_writer(path: Path) -> Writer:
     """A writer for one fit, which it gives the next free number. No file is touched before the first `append`."""
     target = _expanded(path).absolute()  # Training code may change the working directory.
-    return _FlatWriter(target) if target.name.lower().endswith(".csv") else FolderWriter(target)
+    return FlatWriter(target) if target.name.lower().endswith(".csv") else FolderWriter(target)
 
 
 def write_folder(data: RunData, folder: Path) -> Path:
@@ -32,43 +36,43 @@ def write_folder(data: RunData, folder: Path) -> Path:
 
 
 def write_csv(data: RunData, path: Path) -> Path:
-    """Write or replace one flat file, a row per step."""
+    """Write or replace one flat file. A file that `out=` wrote is not replaced: it gains the fits that it lacks."""
     target = Path(os.path.realpath(_expanded(path)))
     if target.exists() and not target.is_file():
         raise refusal(path, "this is a folder or a device: give the name of a file")
-    _refuse_part_of_a_folder(target)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(target, f".{uuid.uuid4().hex}.tmp") as file:
-        file.write(header_line(STEP_COLUMNS))
-        write_rows(file, STEP_COLUMNS, data.steps)
+    refuse_part_of_a_folder(target)
+    if _is_an_out_file(target):
+        _add_missing_fits(data, target)
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        replace_flat(data, target)
     return _expanded(path)
 
 
-class _FlatWriter:
-    def __init__(self, path: Path) -> None:
-        self._table = GrowingTable(path, STEP_COLUMNS)
-        self._started = False
-        self._number: int | None = None
+def _is_an_out_file(path: Path) -> bool:
+    try:
+        with open_text(path, limit_mib=None) as file:
+            return any(map(written_by_out, file))
+    except (FileNotFoundError, InputError):
+        return False
 
-    def append(self, part: RunData) -> None:
-        if not self._started:
-            _refuse_part_of_a_folder(self._table.path)
-            self._table.path.parent.mkdir(parents=True, exist_ok=True)
-            self._started = True
-        with self._table.open(create=True) as file, locked(file):
-            self._table.catch_up(file)
-            if part.steps.empty:
-                return  # Only a row can claim a number here.
-            if self._number is None:
-                self._number = 1 + max((number for number, _ in self._table.stored), default=-1)
-            for rank in part.steps["rank"].unique():
-                self._table.add(file, self._number, int(rank), part.steps[part.steps["rank"] == rank])
+
+def _add_missing_fits(data: RunData, path: Path) -> None:
+    with open_sheet(path) as sheet:
+        stored = read_flat(sheet, sheet.require_header(flat_layout))
+    begun = {_identity(stored, fit) for fit in stored.fits}
+    ended = {_identity(stored, fit) for fit in stored.fits if fit.ended}
+    for number in data.numbers:
+        ranks = data.ranks(number)
+        # The writer of a running fit will add the rest. One that ended unfinished in the file is added whole.
+        if _identity(data, ranks[0]) not in (ended if ranks[0].ended else begun):
+            FlatWriter(path).append(RunData(ranks, data.steps, data.samples), last=True)
+
+
+def _identity(data: RunData, fit: Fit) -> tuple[object, ...]:
+    steps, _ = data.arrays(fit)
+    return fit.callback, fit.rank, fit.started, str(steps["timestamp"][:1])
 
 
 def _expanded(path: Path) -> Path:
     return Path(os.path.expanduser(path))
-
-
-def _refuse_part_of_a_folder(path: Path) -> None:
-    if path.name.lower() in FOLDER_FILES and path.with_name(MANIFEST).exists() and path.exists():
-        raise refusal(path, "this file is part of a run folder: choose another name")

@@ -1,0 +1,79 @@
+"""A fit's facts as JSON, which is how both `run.json` and a flat CSV hold them."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from gpu_callbacks.model.facts import Fit, Line, Site
+
+# A fit has hundreds of these, and most of their fields are at their defaults.
+_LEFT_OUT: dict[type, dict[str, Any]] = {Site: vars(Site()), Line: vars(Line())}
+REWRITE_AFTER_GROWTH = 1.1
+
+
+def to_json(value: object) -> bytes:
+    """The standard library's encoder, since msgspec's refuses a file name that is not valid Unicode."""
+    return json.dumps(value, default=_plain, allow_nan=False).encode()
+
+
+def from_json(text: str | bytes) -> Any:
+    """Raises ValueError."""
+    try:
+        return json.loads(text, parse_constant=lambda _: None, parse_float=_finite, parse_int=_whole)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def as_fit(stored: object) -> Fit:
+    """Unknown keys are ignored. Raises ValueError for a value of the wrong type."""
+    try:
+        return msgspec.convert(stored, Fit, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None
+
+
+class FactsSchedule:
+    """Facts are far larger than a few seconds of rows, so those of a long fit are stored less and less often."""
+
+    def __init__(self) -> None:
+        self._next_s = 0.0
+
+    def due(self, fit: Fit) -> bool:
+        """A yes counts as a write."""
+        wall_s = fit.wall_s or 0
+        if wall_s < self._next_s and not fit.ended:
+            return False
+        self._next_s = REWRITE_AFTER_GROWTH * wall_s
+        return True
+
+
+def stored_fields(facts: object) -> dict[str, Any]:
+    """A field that is NaN or infinite is left out, so it loads as its default."""
+    defaults = _LEFT_OUT.get(type(facts), {})
+    return {
+        name: value
+        for name, value in vars(facts).items()
+        if not (name in defaults and value == defaults[name])
+        and not (isinstance(value, float | np.floating) and not math.isfinite(value))
+    }
+
+
+def _plain(value: object) -> Any:
+    return value.item() if isinstance(value, np.generic) else stored_fields(value)
+
+
+def _finite(text: str) -> float:
+    if math.isinf(value := float(text)):
+        raise ValueError(f"{text[:20]} is too large a number")
+    return value
+
+
+def _whole(text: str) -> int:
+    if abs(value := int(text)) >= 2**63:
+        raise ValueError(f"{text[:20]} is too large a number")
+    return value
