@@ -36,7 +36,7 @@ def test_a_folder_of_format_1_opens_whole_without_torch(shell):
         (["report", "nowhere"], "nowhere"),
         (["report", __file__], "test_cli.py"),
         (["report", str(FORMAT_1), "--fit", "7"], "no fit 7"),
-        (["report", str(FORMAT_1), "--html", str(FORMAT_1 / "steps.csv")], "belongs to the run"),
+        (["report", str(FORMAT_1), "--html", str(FORMAT_1 / "steps.csv")], "would be lost"),
         (["compare", str(FORMAT_1), str(FORMAT_1), "--fail-if-slower", "-3"], "percentage"),
         (["watch"], "give a command"),
         (["watch", "--", "no-such-program"], "no-such-program"),
@@ -54,6 +54,16 @@ def test_compare_fails_only_past_the_limit(tmp_path, capsys):
     capsys.readouterr()
     assert main(["compare", after, before, "--json", "--fail-if-slower", "0"]) == 0
     assert json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("flags", "fits"),
+    [([], [1, 1]), (["--fit", "0"], [0, 0]), (["--before-fit", "0"], [0, 1]), (["--fit=0", "--after-fit=1"], [0, 1])],
+)
+def test_each_side_of_compare_can_name_its_fit(flags, fits, capsys):
+    assert main(["compare", str(FORMAT_1), str(FORMAT_1), "--json", *flags]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert [found[side]["fit"] for side in ("before", "after")] == fits
 
 
 @pytest.mark.parametrize(

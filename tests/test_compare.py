@@ -105,10 +105,32 @@ def test_start_up_is_shown_apart_and_neither_makes_nor_hides_a_regression():
     assert compare(paced_run(), paced_run(slow_ms=compiling, compute_ms=48)).regressed(10)
 
 
-def test_one_stall_or_a_slow_end_is_not_a_regression():
-    for after in (paced_run(slow_ms={150: 5000}), paced_run(wall_s=20.0)):
-        found = compare(paced_run(), after)
-        assert found.total.change_pct > 30 and not found.regressed(5)
+@pytest.mark.parametrize(
+    ("epochs", "once"),
+    [
+        (3, {"slow_ms": {150: 5000}}),
+        (3, {"slow_ms": {5: 2000, 6: 2000, 8: 1000}}),
+        (3, {"slow_ms": {100: 5000}}),  # the first validation batch
+        (1, {"slow_ms": {100: 5000}}),
+        (3, {"wall_s": 3 * 4.65 + 5}),
+        (1, {"wall_s": 4.65 + 5}),
+    ],
+)
+def test_a_one_off_cost_is_shown_apart_and_neither_makes_nor_hides_a_change(epochs, once):
+    found = compare(paced_run(epochs), paced_run(epochs, **once))
+    assert (found.outcome, found.total.change_pct) == ("same", pytest.approx(0, abs=0.1))
+    assert (found.before.one_off_s, found.after.one_off_s) == pytest.approx((0, 5), abs=0.01)
+    assert "one-off costs, which are left out, went from" in comparison_text(found)
+    faster = compare(paced_run(epochs, **once), paced_run(epochs, data_ms=0))
+    assert (faster.outcome, faster.moved, faster.noise_pct) == ("faster", "data", 3)
+
+
+def test_a_rare_cost_that_recurs_counts_and_is_not_noise():
+    saving = paced_run(1, 175, 0, slow_ms=dict.fromkeys((50, 100, 150), 2000))
+    found = compare(saving, paced_run(1, 175, 0))
+    assert (found.before.wall_s, found.after.wall_s) == pytest.approx((13.875, 7.875))
+    assert (found.outcome, found.noise_pct, found.before.one_off_s) == ("faster", 3, 0)
+    assert found.total.change_pct == pytest.approx(-43.4, abs=0.2)
 
 
 @pytest.mark.parametrize("epochs", [1, 2])
@@ -175,6 +197,6 @@ def test_without_a_speed_the_rest_is_compared_and_the_gate_refuses(before, after
 
 def test_takes_the_latest_fit_or_the_one_asked_for():
     two = RunData.join([paced_run(), paced_run(fit=1, compute_ms=80)])
-    assert [compare(paced_run(), two, fit).outcome for fit in (None, 0)] == ["slower", "same"]
+    assert [compare(paced_run(), two, after_fit=fit).outcome for fit in (None, 0)] == ["slower", "same"]
     with pytest.raises(InputError, match="in the run after, there is no fit 1"):
-        compare(two, replace(two, fits=two.fits[:1]), 1)
+        compare(two, replace(two, fits=two.fits[:1]), 1, 1)

@@ -14,8 +14,10 @@ from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.facts import Cuda, Failure, Fit, Gpu, Machine, Site
 from gpu_callbacks.model.report import Finding, Location
 from gpu_callbacks.model.tables import RunData
-from gpu_callbacks.render.html import Anonymiser, report_html, write_page
+from gpu_callbacks.render.anonymise import Anonymiser
+from gpu_callbacks.render.html import report_html, write_page
 from gpu_callbacks.render.report import Report
+from gpu_callbacks.storage.write import write_csv, write_folder
 
 MARKUP = "<script>document.title='ran'</script><b>{{ 7*7 }}"
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
@@ -88,12 +90,13 @@ def test_the_fragment_needs_no_matplotlib():
     ],
 )
 def test_paths_and_names_are_hidden(text, shown):
-    assert Anonymiser([Fit(machine=Machine(executable="/home/alice/my env/python"))])(text) == (shown or text)
+    anonymiser = Anonymiser([Fit(machine=Machine(executable="/home/alice/my env/python"))])
+    assert anonymiser.users_text(text) == (shown or text)
 
 
 def test_this_machines_user_is_hidden(monkeypatch):
     monkeypatch.setenv("LOGNAME", "carol")
-    assert Anonymiser([])("/scratch/carol is full") == "…/<user> is full"
+    assert Anonymiser([]).any_text("/scratch/carol is full") == "…/<user> is full"
 
 
 @pytest.mark.parametrize(("system", "home"), [("Linux", "/home/zelda/"), ("Windows", "C:\\Users\\Zelda Fitz\\")])
@@ -111,6 +114,32 @@ def test_the_page_names_no_user(system, home, tmp_path):
     text = page_text(run, tmp_path)
     assert all(kept in text for kept in ("python -m pip install", "a.jpg", "b.jpg", "run is full"))
     assert not re.search(r"zelda|fitz|/home|Users", text, re.IGNORECASE)
+
+
+@pytest.mark.parametrize("user", ["ubuntu", "nvidia"])
+def test_a_user_name_is_hidden_in_the_users_text_and_not_in_advice(user, tmp_path):
+    run = paced_run(
+        device="cpu",
+        cuda=Cuda(nvidia_hardware=True, nvml_error="no-driver"),
+        machine=Machine("Linux", executable=f"/home/{user}/python", versions={"torch": "2.5.0", "torch_cuda": "12.4"}),
+        failure=Failure("OSError", f"no bucket {user}-data"),
+    )
+    text = page_text(run, tmp_path)
+    assert "sudo ubuntu-drivers install" in text and "no bucket <user>-data" in text
+    assert text.count("<user>") == 1
+
+
+def test_a_page_replaces_a_page_and_no_other_file(tmp_path):
+    run = paced_run(1, 8, 0)
+    folder = write_folder(run, tmp_path / "run")
+    (tmp_path / "link.html").symlink_to(folder / "steps.csv")
+    for path in (folder / "run.json", tmp_path / "link.html", write_csv(run, tmp_path / "flat.csv")):
+        before = path.read_bytes()
+        with pytest.raises(InputError, match="would be lost"):
+            write_page(run, path)
+        assert path.read_bytes() == before
+    write_page(run, tmp_path / "page")
+    assert "9 steps" in write_page(paced_run(1, 9, 0), tmp_path / "page").read_text("utf-8")
 
 
 def test_a_long_run_gives_a_small_page(tmp_path):

@@ -10,17 +10,17 @@ import numpy as np
 import pandas as pd
 
 from gpu_callbacks.analysis.diagnose import diagnose
+from gpu_callbacks.analysis.pace import Pace, pace_of
 from gpu_callbacks.analysis.timeline import ENOUGH_STEPS, Timeline, known
 from gpu_callbacks.model.errors import InputError
-from gpu_callbacks.model.report import TIME_PARTS
+from gpu_callbacks.model.report import Diagnosis
 from gpu_callbacks.model.tables import FLOAT, RunData
+from gpu_callbacks.model.units import duration
 
-BLOCKS = 10  # neighbouring steps are alike, so the spread is taken between long blocks of them
 STANDARD_ERRORS = 3
 NOISE_FLOOR_PCT = 3.0  # two runs differ by more than either shows within itself
 COMMAND_NOISE_PCT, COMMAND_NOISE_S = 5.0, 0.5  # one wall time has no spread to judge by
-WARM_UP_STEPS = 10
-ONCE_AN_EPOCH = ("validation", "checkpoint")
+NOTABLE_SHARE = 0.1  # of the wall time
 LOADER_SETTINGS = ("persistent_workers", "pin_memory", "prefetch_factor", "start_method", "batch_dtype")
 
 Unit = Literal["sample", "step", "command"]
@@ -35,6 +35,7 @@ class Side:
     steps: int | None
     wall_s: float | None
     startup_s: float | None  # with the steps that were still warming up
+    one_off_s: float | None  # a lone stall, a teardown, and whatever else was paid only once
     gpu_util_pct: float | None
     mem_used_mib: float | None
     ended_by: str | None
@@ -79,56 +80,41 @@ class Comparison:
         return self.outcome == "slower" and self.total.change_pct > limit_pct
 
 
-@dataclass(frozen=True)
-class _Pace:
-    """Milliseconds per unit."""
-
-    parts: dict[str, float]
-    standard_error: float
-
-    @property
-    def total(self) -> float:
-        return sum(self.parts.values())
-
-
-def compare(before: RunData, after: RunData, fit: int | None = None) -> Comparison:
-    """Compare the same fit of two runs, by default the latest of each."""
-    old, new = _timeline(before, fit, "before"), _timeline(after, fit, "after")
-    warm = [_warmed_up(old), _warmed_up(new)]
-    sides, differences = (_side(old, warm[0]), _side(new, warm[1])), _differences(old, new)
+def compare(before: RunData, after: RunData, before_fit: int | None = None, after_fit: int | None = None) -> Comparison:
+    """Compare a fit of each run, by default the latest."""
+    old, new = _timeline(before, before_fit, "before"), _timeline(after, after_fit, "after")
+    old_report, new_report = diagnose(before, old.fit.fit), diagnose(after, new.fit.fit)
+    differences = _differences(old, new)
     if reason := _why_no_speed(old, new, "before") or _why_no_speed(new, old, "after"):
+        sides = _side(old_report), _side(new_report)
         return Comparison(*sides, differences=differences, notes=[f"speed cannot be compared: {reason}"])
 
     unit: Unit
     if old.fit.source == "watch":
         unit, notes = "command", ["a watched command has one wall time, which includes its start-up"]
-        was, now = (_Pace({"wall": 1000 * (one.wall_s or 0)}, 0) for one in (old, new))
+        was, now = (Pace({"wall": 1000 * (one.wall_s or 0)}) for one in (old, new))
         noise_pct = max(COMMAND_NOISE_PCT, 100 * 1000 * COMMAND_NOISE_S / was.total)
     else:
         unit = "sample" if all(_batch_sizes(one).notna().all() for one in (old, new)) else "step"
-        restarts = all(one.train["first"].any() for one in warm)
-        was, now = _pace(old, warm[0], unit, restarts), _pace(new, warm[1], unit, restarts)
+        with_epoch_costs = _has_several_epochs(old) and _has_several_epochs(new)
+        was = pace_of(old, old_report.time, _work(old, unit), with_epoch_costs)
+        now = pace_of(new, new_report.time, _work(new, unit), with_epoch_costs)
         error_pct = 100 * math.hypot(was.standard_error, now.standard_error) / was.total
-        noise_pct, notes = max(NOISE_FLOOR_PCT, STANDARD_ERRORS * error_pct), _caveats(warm, unit)
+        noise_pct, notes = max(NOISE_FLOOR_PCT, STANDARD_ERRORS * error_pct), _caveats(old, new, unit)
 
     def change(before_ms: float, after_ms: float) -> Change:
         return Change(round(before_ms, 9), round(after_ms, 9), round(100 * (after_ms - before_ms) / was.total, 2))
 
     total = change(was.total, now.total)
     parts = {} if unit == "command" else {name: change(ms, now.parts[name]) for name, ms in was.parts.items()}
-    outcome: Outcome = "same" if abs(total.change_pct) <= noise_pct else "slower" if total.change_pct > 0 else "faster"
-    moved = max(parts, key=lambda name: parts[name].change_pct * total.change_pct, default=None)
-    return Comparison(
-        *sides,
-        outcome,
-        unit,
-        total,
-        round(noise_pct, 2),
-        None if outcome == "same" else moved,
-        parts,
-        differences,
-        notes,
-    )
+    outcome: Outcome = "same"
+    moved = None
+    if abs(total.change_pct) > noise_pct:
+        outcome = "slower" if total.change_pct > 0 else "faster"
+        moved = max(parts, key=lambda name: parts[name].change_pct * total.change_pct, default=None)
+    sides = _side(old_report, was.one_off_s), _side(new_report, now.one_off_s)
+    notes += _note_on_what_is_left_out(*sides)
+    return Comparison(*sides, outcome, unit, total, round(noise_pct, 2), moved, parts, differences, notes)
 
 
 def _timeline(run: RunData, number: int | None, name: str) -> Timeline:
@@ -138,27 +124,18 @@ def _timeline(run: RunData, number: int | None, name: str) -> Timeline:
         raise InputError(f"in the run {name}, {error}") from None
 
 
-def _warmed_up(fit: Timeline) -> Timeline:
-    """Autotuning and compiling can outlast the first step. Early steps far slower than any later one are start-up."""
-    seconds = fit.train.seconds
-    count = min(WARM_UP_STEPS, len(seconds) // 4)
-    early, later = seconds.iloc[:count], seconds.iloc[count:]
-    slow = early.index[early > 2 * later[~fit.train["first"].iloc[count:]].quantile(0.99)]
-    return Timeline(RunData([fit.fit], fit.steps.iloc[slow[-1] :], fit.all_samples), fit.fit) if len(slow) else fit
-
-
-def _side(fit: Timeline, warm: Timeline) -> Side:
-    report = diagnose(fit.run, fit.fit.fit)
+def _side(report: Diagnosis, one_off_s: float | None = None) -> Side:
     return Side(
-        report.fit,
-        report.source,
-        report.verdict,
-        report.steps,
-        report.wall_s,
-        known(warm.startup_s, 4) if len(fit.steps) else None,
-        report.gpu_util_pct,
-        report.mem_used_mib,
-        report.ended_by,
+        fit=report.fit,
+        source=report.source,
+        verdict=report.verdict,
+        steps=report.steps,
+        wall_s=report.wall_s,
+        startup_s=report.time["startup"] if report.steps else None,
+        one_off_s=one_off_s,
+        gpu_util_pct=report.gpu_util_pct,
+        mem_used_mib=report.mem_used_mib,
+        ended_by=report.ended_by,
     )
 
 
@@ -180,72 +157,42 @@ def _batch_sizes(fit: Timeline) -> pd.Series[float]:
     return sizes.where(sizes > 0).fillna(fit.loader().batch_size or np.nan)
 
 
-def _pace(fit: Timeline, warm: Timeline, unit: Unit, with_restarts: bool) -> _Pace:
-    """What happens once an epoch is shared among all of the epoch's samples, so a short run equals a long one."""
-    sizes = _batch_sizes(fit) * fit.fit.world_size
-    work = sizes if unit == "sample" else pd.Series(1.0, sizes.index)
-    train, valid = warm.train, warm.valid
-    warm_work = pd.Series(work.to_numpy()[-len(train) :], train.index)
-    seconds = {name: warm.budget.time[name] or 0.0 for name in TIME_PARTS if name != "startup"}
-    firsts, usual = train[train["first"]], train[~train["first"]]
-    if len(usual) < ENOUGH_STEPS - 1:  # epochs of one step
-        firsts, usual = train.iloc[:0], train
-
-    # The first epoch's wait for its workers is in the start-up, so the later epochs' stands in for it.
-    restarts_s = float(np.clip((firsts.waited - usual.waited.mean()).sum(), 0, seconds["data"]))
-    seconds["data"] -= restarts_s
-    parts = {name: part / (work if name in ONCE_AN_EPOCH else warm_work).sum() for name, part in seconds.items()}
-    if with_restarts and len(firsts):
-        parts["data"] += restarts_s * (1 + 1 / len(firsts)) / work.sum()
-
-    # Costs that recur each epoch are judged against their own kind: in blocks of steps they would look like noise.
-    passes = valid["first"].cumsum()
-    tail_s = warm.pause_s - warm.rows.paused.sum()
-    errors_s = (
-        _error_of_sum(usual.seconds, warm_work[usual.index], _blocks(usual)),
-        _error_of_sum(valid.seconds, 1.0, passes if passes.nunique() > 2 else _blocks(valid)),
-        _error_of_sum(firsts.seconds - firsts.paused) if with_restarts and len(firsts) > 1 else 0.0,
-        _error_of_sum(pd.Series([*firsts.paused, tail_s])),
-    )
-    return _Pace(
-        {name: float(1000 * part) for name, part in parts.items()},
-        float(1000 * math.hypot(*errors_s) / warm_work.sum()),
-    )
+def _work(fit: Timeline, unit: Unit) -> pd.Series[float]:
+    """The units of each training step."""
+    sizes = _batch_sizes(fit)
+    return sizes * fit.fit.world_size if unit == "sample" else pd.Series(1.0, sizes.index)
 
 
-def _blocks(rows: pd.DataFrame) -> pd.Series[int]:
-    return pd.Series(np.arange(len(rows)) * BLOCKS // max(len(rows), 1), rows.index)
+def _has_several_epochs(fit: Timeline) -> bool:
+    return bool(fit.train["first"].any())  # The first epoch's first step is start-up, and is not among these rows.
 
 
-def _error_of_sum(
-    seconds: pd.Series[float], work: pd.Series[float] | float = 1.0, groups: pd.Series[int] | None = None
-) -> float:
-    """The standard error, from how far each group is off the mean pace. A lone value may be off by half."""
-    rows = pd.DataFrame({"seconds": seconds, "work": work})
-    sums = rows if groups is None else rows.groupby(groups).sum()
-    if len(sums) < 2:
-        return float(seconds.sum()) / 2
-    off_pace = sums.seconds - sums.work * sums.seconds.sum() / sums.work.sum()
-    return float(off_pace.std() * math.sqrt(len(sums)))
-
-
-def _caveats(fits: list[Timeline], unit: Unit) -> list[str]:
-    notes = ["batch sizes are unknown, so times are per step: fair only if the size is the same"] * (unit == "step")
-    if len({bool(fit.train["first"].any()) for fit in fits}) > 1:
-        notes.append("one run has a single epoch, so the wait at the start of an epoch is left out of both")
-    if len({fit.valid.empty for fit in fits}) > 1:
+def _caveats(old: Timeline, new: Timeline, unit: Unit) -> list[str]:
+    notes = []
+    if unit == "step":
+        notes.append("batch sizes are unknown, so times are per step: fair only if the size is the same")
+    if _has_several_epochs(old) != _has_several_epochs(new):
+        notes.append("one run has a single epoch, so what is paid at an epoch's start and end is left out of both")
+    if old.valid.empty != new.valid.empty:
         notes.append("only one of the runs validates")
-    if len({fit.fit.source == "csv" for fit in fits}) > 1:
-        notes.append("a flat CSV counts callbacks and checkpoints under compute or other")
+    if bool(old.fit.sites) != bool(new.fit.sites):
+        notes.append("one run has no stack samples, so it counts callbacks and checkpoints under compute or other")
     return notes
+
+
+def _note_on_what_is_left_out(before: Side, after: Side) -> list[str]:
+    was_s, now_s = ((side.startup_s or 0) + (side.one_off_s or 0) for side in (before, after))
+    if abs(now_s - was_s) <= NOTABLE_SHARE * (before.wall_s or 0):
+        return []
+    return [f"start-up and one-off costs, which are left out, went from {duration(was_s)} to {duration(now_s)}"]
 
 
 def _settings(fit: Timeline) -> dict[str, Any]:
     facts, machine = fit.fit, fit.fit.machine
-    cards = [facts.card] if facts.gpu is not None else machine.gpus if fit.from_outside else []
+    cards = machine.gpus if fit.from_outside and facts.gpu is None else [facts.card]
     settings = {
         **machine.versions,
-        "framework": facts.source if facts.source in ("fastai", "lightning", "loop") else None,
+        "framework": facts.framework if facts.source == "csv" or fit.from_outside else facts.source,
         "device": facts.device,
         "gpu": ", ".join(sorted({card.name for card in cards if card.name})) or machine.versions.get("gpu"),
         "gpu_memory_mib": fit.total_mib,

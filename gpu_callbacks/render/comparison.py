@@ -16,6 +16,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "steps": ("steps", "{:,}".format),
     "wall_s": ("wall time", duration),
     "startup_s": ("start-up (left out)", duration),
+    "one_off_s": ("one-off (left out)", duration),
     "gpu_util_pct": ("GPU busy", "{:.0f}%".format),
     "mem_used_mib": ("peak memory", memory),
 }
@@ -32,7 +33,8 @@ def comparison_text(comparison: Comparison) -> str:
 
     notes = [f"{note[0].upper()}{note[1:]}." for note in comparison.notes]
     headline = _headline(comparison) or f"? {notes.pop(0)}"
-    notes += [] if differences else ["No version, device or setting that both runs recorded differs."]
+    if not differences:
+        notes.append("No version, device or setting that both runs recorded differs.")
     return "\n\n".join(filter(None, [headline, *("\n".join(map(line, table)) for table in tables), "\n".join(notes)]))
 
 

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import base64
-import getpass
 import os
-import re
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +19,7 @@ from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.report import TIME_PARTS, Diagnosis
 from gpu_callbacks.model.version import __version__
 from gpu_callbacks.render import text
+from gpu_callbacks.render.anonymise import Anonymiser
 
 if TYPE_CHECKING:
     from gpu_callbacks.model.tables import RunData
@@ -30,52 +27,6 @@ if TYPE_CHECKING:
 MOST_EPOCHS = 40
 MOST_FITS = 6
 LONGEST_TEXT = 4000
-
-_NAME = r"""[^\s/\\'"`<>|:;,()\[\]]+"""
-_SPACED_NAME = rf"""{_NAME}(?:[ ']{_NAME}){{0,3}}"""
-_HOME = re.compile(
-    # A Windows name may hold spaces, so it runs to the next separator or quote.
-    rf"""(?:\b[a-z]:)?[/\\]+(?:Users|Documents and Settings)[/\\]+({_SPACED_NAME}(?=[/\\'"]|$)|{_NAME})"""
-    rf"|[/\\]+homes?\d*[/\\]+({_NAME})|(?<![\w.])/root(?![\w.-])",
-    re.IGNORECASE,
-)
-_FOLDERS = re.compile(
-    rf"(?<![\w:/\\.)\]…])(?!/(?:dev|proc|sys|etc|usr)/)(?:~[\w.-]*|[A-Za-z]:|file:)?[/\\]+"
-    rf"(?:{_NAME}(?: {_NAME}){{0,3}}\\+|{_NAME}/+)+"
-)
-_NOBODY_IN_PARTICULAR = {"root", "user", "admin", "public", "shared", "data", "gpu", "cuda", "torch", "python", "train"}
-
-
-class Anonymiser:
-    """Cuts paths down to their last part, and hides the user names that any home folder in the run gives away."""
-
-    def __init__(self, fits: list[Fit]) -> None:
-        home = os.path.expanduser("~")
-        found = [match for fit in fits for value in _strings(asdict(fit)) for match in _HOME.finditer(value)]
-        names = {os.path.basename(home), *(match[1] or match[2] or "" for match in found)}
-        with suppress(KeyError, OSError, ImportError):  # a container's user may have no name
-            names.add(getpass.getuser())
-        names |= {name.split(" ")[0] for name in names}  # the rest may be the sentence going on
-        hidden = [name for name in names if len(name) > 1 and name.lower() not in _NOBODY_IN_PARTICULAR]
-        alternatives = "|".join(map(re.escape, sorted(hidden, key=len, reverse=True))) or "(?!)"
-        self._names = re.compile(rf"(?<![^\W_])(?:{alternatives})(?![^\W\d_])", re.IGNORECASE)
-        executables = {fit.machine.executable or "" for fit in fits}
-        paths = sorted((re.escape(path) for path in executables if re.search(r"[/\\]", path)), key=len, reverse=True)
-        self._python = re.compile(rf"""(['"]?)(?:{"|".join(paths) or "(?!)"})\1""")
-
-    def __call__(self, value: str) -> str:
-        value = self._python.sub("python", value)  # so that an install command can still be pasted
-        value = _HOME.sub("/~", value)
-        value = _FOLDERS.sub("…/", value).replace("/~", "~")
-        return self._names.sub("<user>", value)
-
-
-def _strings(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
 
 
 @jinja2.pass_context
@@ -110,8 +61,9 @@ def report_html(report: Diagnosis) -> str:
 def write_page(data: RunData, path: Path, fit: int | None = None) -> Path:
     """One page about a fit, by default the latest, that needs no other file and names no user."""
     target = Path(os.path.expanduser(path))
-    if target.is_dir():
-        raise InputError(f"{text.printable(str(path))} is a folder: give the name of a file")
+    _refuse_to_lose(target)
+    anonymiser = Anonymiser(data.fits)
+    data = replace(data, fits=[anonymiser.facts(one) for one in data.fits])
     ranks = data.ranks(fit)
     facts = ranks[0]
     same_callback = [one for one in data.fits if (one.callback, one.rank) == (facts.callback, facts.rank)]
@@ -127,11 +79,24 @@ def write_page(data: RunData, path: Path, fit: int | None = None) -> Path:
         epochs=epochs.astype(object).where(epochs.notna(), None).to_dict("records"),
         epochs_left_out=left_out,
         machine=_machine(facts),
-        anonymise=Anonymiser(data.fits),
+        anonymise=anonymiser.any_text,
     )
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(html, encoding="utf-8")
     return target
+
+
+def _refuse_to_lose(target: Path) -> None:
+    """A page replaces only a page, since any other file may be the recording itself."""
+    name = text.printable(str(target))
+    if target.is_dir():
+        raise InputError(f"{name} is a folder: give the name of a file")
+    if target.is_file():
+        with target.open("rb") as file:
+            start = file.read(256).strip().lower()
+        named_as_a_page = target.resolve().suffix.lower() in (".html", ".htm")
+        if start and not named_as_a_page and not start.startswith(b"<!doctype html"):
+            raise InputError(f"{name} is not a page, and would be lost: choose another name")
 
 
 def _picture(data: RunData, fits: list[Fit]) -> Markup:
@@ -140,7 +105,7 @@ def _picture(data: RunData, fits: list[Fit]) -> Markup:
     from gpu_callbacks.render.plots import plot
 
     with matplotlib.style.context("default"):
-        png = plot(type(data)(fits, data.steps, data.samples)).png(dpi=180)
+        png = plot(replace(data, fits=fits)).png(dpi=180)
     return Markup(base64.b64encode(png).decode())
 
 
