@@ -6,7 +6,9 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -158,6 +160,15 @@ def test_numbers_as_spreadsheets_show_them(load, cell, value):
 def test_bad_files_get_their_cause(load, content, cause):
     with pytest.raises(InputError, match=cause):
         load(content)
+
+
+@pytest.mark.parametrize(
+    "error", [MemoryError(), pd.errors.ParserError("Error tokenizing data. C error: out of memory")]
+)
+def test_a_lack_of_memory_is_not_blamed_on_the_file(load, monkeypatch, error):
+    monkeypatch.setattr(pd, "read_csv", Mock(side_effect=error))
+    with pytest.raises(InputError, match="not enough memory"):
+        load(CLEAN)
 
 
 def test_bad_paths_get_their_cause(tmp_path):

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.facts import Gpu
+from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.readers.load import read
+from gpu_callbacks.render.report import report_on
 
 REAL = Path(__file__).resolve().parents[2] / "shared" / "data" / "nvidia-smi"
 needs_real_logs = pytest.mark.skipif(not REAL.is_dir(), reason="the recorded logs are not here")
@@ -133,6 +135,69 @@ def test_unlabelled_gpus_are_told_apart_by_their_values(load, text):
     assert per_gpu(load(text)) == {0: [90] * 4, 1: [0] * 4}
 
 
+CYCLING_MEMORY = [(1000, 5000, 9000)[row % 3] for row in range(24)]
+
+
+def test_gpus_that_only_their_memory_tells_apart_come_with_a_word_of_doubt(load):
+    run = load("memory.used, utilization.gpu\n" + "".join(f"{mib}, 90\n" for mib in CYCLING_MEMORY))
+    assert "ambiguous" in str(report_on(run)) and "add index" in str(report_on(run))
+
+
+@pytest.mark.parametrize("stamp", ["00:00:{:02}", "00:{:02}:00"])
+def test_cycling_memory_at_even_times_is_one_gpu(load, stamp):
+    rows = "".join(f"2025/06/14 {stamp.format(row)}, {mib}, 90\n" for row, mib in enumerate(CYCLING_MEMORY))
+    run = load("timestamp, memory.used, utilization.gpu\n" + rows)
+    assert (figures(run), run.fits[0].faults) == ([(24, 90, 9000)], {})
+
+
+def boxed_table(minute, util):
+    return f"""Sat Jun 14 00:0{minute}:00 2025
++-----------------------------------------------------------------------------+
+| NVIDIA-SMI 470.57.02    Driver Version: 470.57.02    CUDA Version: 11.4     |
+| GPU  Name        Persistence-M| Bus-Id        Disp.A | Volatile Uncorr. ECC |
+| Fan  Temp  Perf  Pwr:Usage/Cap|         Memory-Usage | GPU-Util  Compute M. |
+|===============================+======================+======================|
+|   0  Tesla T4            Off  | 00000000:00:04.0 Off |                    0 |
+| N/A   61C    P0    66W /  70W |   {util}00MiB / 15109MiB |     {util}%      Default |
++-------------------------------+----------------------+----------------------+
+|   3  NVIDIA A100 80GB    On   | 00000000:00:05.0 Off |                   On |
+|ERR!   30C    P0    N/A /  N/A |     13MiB / 81920MiB |     N/A      Default |
++-------------------------------+----------------------+----------------------+
+|    0   N/A  N/A      4711      C   python                           1200MiB |
+epoch {minute}: loss 0.5
+"""
+
+
+def test_plain_tables_among_other_output(load):
+    run = load("job 17 starts\n" + boxed_table(0, 40) + boxed_table(1, 60) + boxed_table(2, 99)[:540])
+    assert figures(run) == [(2, 50, 6000), (2, None, 13)]
+    assert (per_gpu(run, "power_w"), per_gpu(run, "temperature_c")[3]) == ({0: [66, 66], 3: []}, [30, 30])
+    (fit,) = run.fits
+    assert (fit.started, fit.wall_s, fit.machine.versions) == (MIDNIGHT, 60, {"driver": "470.57.02"})
+    assert fit.machine.gpus == [Gpu(0, "Tesla T4", 15109), Gpu(3, "NVIDIA A100 80GB", 81920)]
+
+
+@needs_real_logs
+def test_real_plain_tables():
+    ((rows, util, _),) = figures(read(REAL / "a40_plain_tables.log"))
+    assert (rows, util) == (134, pytest.approx(22.0, abs=0.05))
+
+
+def test_a_chart_of_weights_and_biases_gives_a_fit_for_each_run(load):
+    series = ["a - b - system/gpu.0.gpu", "a - b - system/gpu.1.gpu", "7c - system/gpu.0.gpu"]
+    header = ["Relative Time (Process)", *(name + end for name in series for end in ("", "__MIN", "__MAX"))]
+    header += ["7c - system/gpu.0.memoryAllocatedBytes", "7c - system/gpu.0.memory", "7c - system/gpu.process.0.gpu"]
+    rows = [
+        [15.5, 80, 1, 99, 0, 0, 0, "", "", "", "", "", ""],
+        [16, "", "", "", "", "", "", 20, 1, 99, 2**30, 7, 7],
+        [30.5, 90, 1, 99, 2, 0, 9, "", "", "", "", "", ""],
+    ]
+    run = load("\n".join(",".join(f'"{cell}"' for cell in row) for row in [header, *rows]))
+    first, second = (RunData([fit], *run.rows(fit)) for fit in run.fits)
+    assert (figures(first), figures(second)) == ([(2, 85, None), (2, 1, None)], [(1, 20, 1024)])
+    assert (first.fits[0].wall_s, report_on(run, 0).gpu_util_pct) == (15, 85)
+
+
 def test_timestamps_that_lost_their_seconds_do_not_make_gpus(load):
     rows = "".join(f"6/14/2025 0:0{row // 6},{row}\n" for row in range(18))
     assert per_gpu(load("timestamp,utilization.gpu\n" + rows)) == {0: list(range(18))}
@@ -215,7 +280,10 @@ def test_dmon_with_dates_memory_and_a_cut_line(load, separator):
         ("time,cpu,memory_used\n1,50,300\n", "not a run or a GPU log"),
         ("name,utilization\nAda,80\n", "not a run or a GPU log"),
         ("# gpu pid type sm mem\n 0 12 C 50 3\n", "not a run or a GPU log"),
-        ("Sat Jun 14\n+---+\n| NVIDIA-SMI 535.10 |\n", "--query-gpu"),
+        ("Sat Jun 14\n+---+\n| NVIDIA-SMI 535.10 |\n", "no table .* lists a GPU"),
+        ("====NVSMI LOG====\n", "--query-gpu"),
+        ('"Step","a - system/cpu"\n"1","5"\n', "export the one called GPU Utilization"),
+        ('"Step","a - system/gpu.0.gpu"\n"1","500"\n', "line 2: 500 cannot be a value of a - system"),
     ],
 )
 def test_bad_logs_get_their_cause(load, text, cause):

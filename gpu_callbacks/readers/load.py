@@ -11,6 +11,8 @@ from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.readers.smi import lacks_header, read_smi, smi_layout
+from gpu_callbacks.readers.smi_tables import has_tables, read_tables
+from gpu_callbacks.readers.wandb import read_wandb, wandb_layout
 from gpu_callbacks.storage.files import excerpt, refusal
 from gpu_callbacks.storage.flat_reader import flat_layout, read_flat
 from gpu_callbacks.storage.manifest import MANIFEST, SAMPLES, STEPS, read_fits
@@ -24,7 +26,7 @@ _ADD_A_HEADER = (
 
 
 def read(path: str | os.PathLike[str]) -> RunData:
-    """A run folder or its run.json, a flat CSV, or a log of nvidia-smi. Raises InputError for anything else."""
+    """A run folder or its run.json, a flat CSV, or a GPU log. Raises InputError for anything else."""
     if not os.fspath(path) or "\0" in os.fspath(path):
         raise InputError(f"{os.fspath(path)!r} is not a path")
     source = Path(os.path.expanduser(path))
@@ -34,6 +36,8 @@ def read(path: str | os.PathLike[str]) -> RunData:
         if source.name.lower() == MANIFEST and source.exists():
             return _read_folder(source.parent)
         return _read_file(source)
+    except MemoryError:
+        raise refusal(source, "there is not enough memory to load it: that takes about three times its size") from None
     except OSError as error:
         raise refusal(Path(error.filename or source), (error.strerror or str(error)).lower()) from None
 
@@ -56,8 +60,12 @@ def _read_file(path: Path) -> RunData:
     with open_sheet(path) as sheet:
         if header := sheet.find_header(flat_layout):
             return read_flat(sheet, header)
+        if header := sheet.find_header(wandb_layout):
+            return read_wandb(sheet, header)
         if header := sheet.find_header(smi_layout):
             return read_smi(sheet, header)
+        if has_tables(sheet):
+            return read_tables(sheet)
         raise refusal(path, _why_foreign(sheet))
 
 
@@ -69,6 +77,8 @@ def _why_foreign(sheet: Sheet) -> str:
         return "the file is binary, not text"
     if any("NVIDIA-SMI" in line or "NVSMI LOG" in line for line in sheet.head):
         return "this is not nvidia-smi's CSV: log with --query-gpu=timestamp,index,utilization.gpu --format=csv -l 1"
+    if "system/" in first:
+        return "this chart has no figures of a GPU that can be used: export the one called GPU Utilization"
     if first.startswith("fit,rank,"):
         return "this is one table of a run folder: give the folder"
     return f"not a run or a GPU log: no header has data_ms or utilization.gpu, and it begins {excerpt(first)}"

@@ -73,15 +73,27 @@ def read_smi(sheet: Sheet, header: Header) -> RunData:
     log = sheet.read(header)
     if log.empty:
         raise refusal(sheet.path, "there is a header but no rows")
-    for field in _LIMITS.keys() & log.keys():
-        wrong = (log[field] < 0) | (log[field] > _LIMITS[field])
-        if field == "throttle_bits":
-            wrong |= log[field] % 1 > 0
-        if wrong.any():
-            line, name = log.index[wrong][0], header.names[header.layout[field].position]
-            raise sheet.error(line, f"{log[field][line]:g} cannot be a value of {name}: does the header fit the rows?")
-    log["time_s"], started = read_times(sheet, _stamps(log))
-    log["gpu"] = gpu_numbers(sheet, log)
+    for field, column in header.layout.items():
+        refuse_impossible_values(sheet, log[field], field, header.names[column.position])
+    return run_of_log(sheet, log)
+
+
+def refuse_impossible_values(sheet: Sheet, values: pd.Series[float], field: str, name: str) -> None:
+    if field not in _LIMITS:
+        return
+    wrong = values[(values < 0) | (values > _LIMITS[field]) | ((values % 1 > 0) & (field == "throttle_bits"))]
+    if len(wrong):
+        cause = f"{wrong.iloc[0]:g} cannot be a value of {name}: does the header fit the rows?"
+        raise sheet.error(wrong.index[0], cause)
+
+
+def run_of_log(sheet: Sheet, log: pd.DataFrame) -> RunData:
+    """`log` is indexed by line number, and has any of the columns that `_FIELDS` names."""
+    stamps = _stamps(log)
+    stamps = stamps[~stamps.index.duplicated()]  # One line may be about several GPUs.
+    seconds, started = read_times(sheet, stamps)
+    log["time_s"] = seconds.loc[log.index].to_numpy()
+    log["gpu"], doubt = gpu_numbers(sheet, log)
     if log["time_s"].notna().all():
         log = log.sort_values("time_s", kind="stable")
     gpus = [
@@ -101,6 +113,7 @@ def read_smi(sheet: Sheet, header: Header) -> RunData:
         started=started,
         wall_s=float(log["time_s"].max()) if log["time_s"].notna().any() else None,
         machine=Machine(gpus=gpus, versions={"driver": driver} if driver else {}),
+        faults={"telling the GPUs apart": doubt} if doubt else {},
     )
     return RunData([fit], table(STEP_COLUMNS), table(SAMPLE_COLUMNS, log[log.columns.intersection([*SAMPLE_COLUMNS])]))
 

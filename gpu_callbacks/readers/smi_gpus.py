@@ -16,18 +16,30 @@ MAX_UNLABELLED_GPUS = 16
 _Array = np.ndarray[Any, Any]
 
 
-def gpu_numbers(sheet: Sheet, log: pd.DataFrame) -> _Array:
+def gpu_numbers(sheet: Sheet, log: pd.DataFrame) -> tuple[_Array, str | None]:
+    """The GPU of each row, and a word to the user where that is a guess."""
     for label in ("index", "uuid", "bus_id", "serial"):
         if label in log and log[label].notna().any():
-            return _from_labels(sheet, log[label])
+            return _from_labels(sheet, log[label]), None
+    rows = np.arange(len(log))
+    cards = log[log.columns.intersection(["name", "mem_total_mib"])]
     sizes = _rounds_by_time(log["time_s"].to_numpy())
     if sizes is None:
         sizes = _rounds_by_header(sheet, log)
-    count = _count_by_values(sheet, log) if sizes is None else _count_of_rounds(sheet, sizes)
-    numbers = np.arange(len(log)) % count
-    if (log[log.columns.intersection(["name", "mem_total_mib"])].groupby(numbers).nunique() > 1).any(axis=None):
-        return np.arange(len(log)) % _count_by_values(sheet, log)
-    return numbers
+    if sizes is not None:
+        numbers = rows % _count_of_rounds(sheet, sizes)
+        if not (cards.groupby(numbers).nunique() > 1).any(axis=None):
+            return numbers, None
+    if (cards.nunique() > 1).any():
+        return rows % _count_of_unlike_cards(sheet, cards), None
+    if count := _period(log, "mem_used_mib"):
+        return rows % count, (
+            f"the log is ambiguous. Its memory repeats every {count} rows, so it is read as {count} GPUs, "
+            "but one GPU can do that too: add index to --query-gpu"
+        )
+    if _period(log, "gpu_util_pct"):  # One card under a regular load would look the same.
+        raise _ambiguous(sheet)
+    return np.zeros(len(log), int), None
 
 
 def _from_labels(sheet: Sheet, labels: pd.Series[Any]) -> _Array:
@@ -48,7 +60,9 @@ def _from_labels(sheet: Sheet, labels: pd.Series[Any]) -> _Array:
 def _rounds_by_time(seconds: _Array) -> _Array | None:
     """The rows of a round are milliseconds apart, and rounds much further."""
     gaps = np.diff(seconds)
-    if not len(gaps) or np.isnan(gaps).any() or not (gaps % 60).any():  # Whole minutes: a spreadsheet cut the seconds.
+    if not len(gaps) or np.isnan(gaps).any():
+        return None
+    if not (gaps % 60).any() and not gaps.all():  # A spreadsheet cut the seconds, so equal times show nothing.
         return None
     if len(seconds) <= MAX_UNLABELLED_GPUS and gaps.max() < 0.01:
         return np.array([len(seconds)])
@@ -70,23 +84,17 @@ def _count_of_rounds(sheet: Sheet, sizes: _Array) -> int:
     return int(sizes[0])
 
 
-def _count_by_values(sheet: Sheet, log: pd.DataFrame) -> int:
-    """A card keeps its name and size, and its memory in use does not jump to and fro with each row."""
-    cards = log[log.columns.intersection(["name", "mem_total_mib"])]
-    if (cards.nunique() > 1).any():
-        codes = cards.groupby(list(cards), dropna=False).ngroup().to_numpy()
-        for count in range(2, min(MAX_UNLABELLED_GPUS, len(log)) + 1):
-            if (codes[count:] == codes[:-count]).all() and (2 * count <= len(log) or len(log) == count):
-                return count
-        raise _ambiguous(sheet)
-    if period := _period(log, "mem_used_mib"):
-        return period
-    if _period(log, "gpu_util_pct"):  # One card under a regular load would look the same.
-        raise _ambiguous(sheet)
-    return 1
+def _count_of_unlike_cards(sheet: Sheet, cards: pd.DataFrame) -> int:
+    """A card keeps its name and size, so these repeat with each round."""
+    codes = cards.groupby(list(cards), dropna=False).ngroup().to_numpy()
+    for count in range(2, min(MAX_UNLABELLED_GPUS, len(cards)) + 1):
+        if (codes[count:] == codes[:-count]).all() and (2 * count <= len(cards) or len(cards) == count):
+            return count
+    raise _ambiguous(sheet)
 
 
 def _period(log: pd.DataFrame, column: str) -> int | None:
+    """The fewest rows after which a value is far nearer to itself than it is to the next row's."""
     if column in log:
         for count in range(2, min(MAX_UNLABELLED_GPUS, len(log) // 4) + 1):
             if log[column].diff(count).abs().mean() < log[column].diff().abs().mean() / 5:

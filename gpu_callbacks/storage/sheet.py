@@ -30,6 +30,8 @@ _BLOCK_ROWS = 20_000
 _ROWS_FOR_DECIMAL_MARK = 500
 _SEPARATORS = (",", ";", "\t", " ")
 _UNITLESS = ("-", "idx", "hh:mm:ss", "yyyymmdd")
+# pandas reports a lack of memory as a fault of the text. It reads from memory here, so no read fails otherwise.
+_OUT_OF_MEMORY = re.compile("out of memory|on source failed|Unknown error in IO callback")
 _REMARK = re.compile(r"#(?!N/A|[A-Z/0]+[!?]|##+$)|```|\x1a|\^C$")  # Not a spreadsheet's #REF! or ####.
 
 
@@ -52,6 +54,11 @@ class Header:
     layout: Layout
     recognise: Recogniser
 
+    @property
+    def cell_separator(self) -> str:
+        """Cells that are apart by spaces get commas before they are parsed."""
+        return "," if self.separator == " " else self.separator
+
 
 @contextmanager
 def open_sheet(path: Path, *, interrupted: bool = False) -> Iterator[Sheet]:
@@ -60,6 +67,8 @@ def open_sheet(path: Path, *, interrupted: bool = False) -> Iterator[Sheet]:
         try:
             yield Sheet(path, file, interrupted)
         except (csv.Error, pd.errors.ParserError) as error:
+            if _OUT_OF_MEMORY.search(str(error)):
+                raise MemoryError from None
             raise refusal(path, f"a quote is left open, or the file is damaged ({excerpt(error)})") from None
 
 
@@ -75,6 +84,10 @@ class Sheet:
 
     def error(self, line: object, cause: str) -> InputError:
         return refusal(self.path, f"line {line}: {cause}")
+
+    def lines(self) -> Iterator[str]:
+        """The whole file, which can be read once."""
+        return chain(self.head, self._rest)
 
     def find_header(self, recognise: Recogniser) -> Header | None:
         """The last header before the data: users often write their own above that of nvidia-smi."""
@@ -100,7 +113,7 @@ class Sheet:
     def read(self, header: Header) -> pd.DataFrame:
         """The layout's columns, as floats or text, indexed by line number."""
         rows = self._rows(header)
-        separator = "," if header.separator == " " else header.separator
+        separator = header.cell_separator
         block = list(islice(rows, _BLOCK_ROWS))
         numeric = [column.position for column in header.layout.values() if column.units is not None]
         first = (_split(line, separator) for _, line in block[:_ROWS_FOR_DECIMAL_MARK])
@@ -122,18 +135,17 @@ class Sheet:
     def _rows(self, header: Header) -> Iterator[tuple[int, str]]:
         """The data rows, each with the header's number of cells. pandas would pad a short one without a word."""
         spaced, width = header.separator == " ", len(header.names)
-        separator = "," if spaced else header.separator
-        lines = enumerate(chain(self.head[header.line :], self._rest), header.line + 1)
+        separator = header.cell_separator
+        lines = islice(enumerate(self.lines(), 1), header.line, None)
         recent: deque[str] = deque(maxlen=RECENT_ROWS)
-        short: InputError | None = None
+        short_row_error: InputError | None = None
         self.header_lines = [header.line]
         for number, line in lines:
             whole = line[-1] == "\n"
-            if spaced and whole and line.lstrip()[:1].isdigit():
-                line = ",".join(line.split()) + "\n"
-            elif spaced:
-                line = ",".join(_split(line, " ") if whole else line.split()) + "\n" * whole
-            if short or not (whole and line[0].isdigit() and line.count(separator) == width - 1 and '"' not in line):
+            if spaced:
+                line = _with_commas(line)
+            is_plain = whole and line[0].isdigit() and line.count(separator) == width - 1 and '"' not in line
+            if short_row_error or not is_plain:
                 if len(line) >= MAX_LINE_CHARS and not line.endswith("\0"):
                     raise self.error(number, f"longer than the limit of {MAX_LINE_CHARS} characters")
                 source = chain([line.replace("\0", "\N{REPLACEMENT CHARACTER}")], (more for _, more in lines))
@@ -142,20 +154,21 @@ class Sheet:
                     raise self.error(number, "a quote is left open")
                 if self._is_filler(number, row, header):
                     continue
-                if short:
-                    raise short
+                if short_row_error:
+                    raise short_row_error
                 if len(row) < width or len(_trimmed(row)) > width:
-                    short = self.error(number, f"{len(row)} cells where the header has {width}: {excerpt(line)}")
+                    error = self.error(number, f"{len(row)} cells where the header has {width}: {excerpt(line)}")
                     if len(row) > width:
-                        raise short
+                        raise error
+                    short_row_error = error
                     continue  # Only the last row may have been cut.
                 if not whole and self._is_cut(line, row, [_split(above, separator) for above in recent]):
                     continue
                 line = separator.join(_quoted(cell, separator) for cell in row[:width]) + "\n"
             recent.append(line)
             yield number, line
-        if short and not recent and not self._interrupted:
-            raise short
+        if short_row_error and not recent and not self._interrupted:
+            raise short_row_error
 
     def _is_filler(self, number: int, row: list[str], header: Header) -> bool:
         filled = [cell for cell in map(str.strip, row) if cell]
@@ -188,7 +201,7 @@ class Sheet:
             header=None,
             usecols=sorted({column.position for column in columns}),
             dtype={c.position: object for c in columns if c.units is None or mark is None or mark == separator},
-            decimal="," if mark == "," != separator else ".",
+            decimal="," if mark == "," and separator != "," else ".",
             na_values=[""],
             keep_default_na=False,
             skipinitialspace=True,
@@ -211,6 +224,13 @@ class Sheet:
                 line, name = raw.index[codes == code][0], header.names[column.position]
                 raise self.error(line, f"{excerpt(cell)} under {excerpt(name)} {error}") from None
         return np.array([*numbers, np.nan])[codes]
+
+
+def _with_commas(line: str) -> str:
+    """A line of `nvidia-smi dmon`, whose cells are apart by spaces."""
+    if not line.endswith("\n"):
+        return ",".join(line.split())
+    return ",".join(_split(line, " ")) + "\n"
 
 
 def _split(line: str, separator: str) -> list[str]:
