@@ -18,7 +18,7 @@ STORIES = [
         ["Cell In[1]:20 in __getitem__:  time.sleep", "num_workers", "measured"],
         marks=needs("lightning"),
     ),
-    ("review_a_csv", ["no stack samples", "image/png", "digits.html"]),
+    ("review_a_csv", ["564 steps", "image/png", "digits.html"]),
 ]
 
 

@@ -297,6 +297,20 @@ def test_run_json_leaves_out_the_defaults_of_sites_and_keeps_any_file_name(tmp_p
     assert_same(read(tmp_path), run)
 
 
+def test_run_json_stays_small_however_many_sites_the_fits_have(tmp_path):
+    runs = [make_run(fit=number, started=1e9 + number) for number in range(10)]
+    for run in runs:
+        run.fits[0].sites = [Site(line=run.fits[0].fit, source="x" * 1000)] * 100
+        writer = open_writer(tmp_path)
+        writer.append(piece(run, 0, 4))
+        writer.append(piece(run, 4))
+    assert (tmp_path / "run.json").stat().st_size < 400_000
+    assert_same(read(tmp_path), RunData.join(runs))
+    (tmp_path / "run-sites/9-0.json").unlink()
+    last = read(tmp_path).fits[9]
+    assert last.sites == [] and "9-0.json is missing" in last.faults["reading the stack samples"]
+
+
 def test_a_folder_of_format_1_gains_a_fit(tmp_path):
     folder = shutil.copytree(Path(__file__).parent / "fixtures/format-1", tmp_path / "run")
     before, later = read(folder), make_run(started=2e9)

@@ -13,6 +13,7 @@ from gpu_callbacks.model.facts import Fit, Line, Site
 
 # A fit has hundreds of these, and most of their fields are at their defaults.
 _LEFT_OUT: dict[type, dict[str, Any]] = {Site: vars(Site()), Line: vars(Line())}
+_FLOATS = (float, np.floating)
 REWRITE_AFTER_GROWTH = 1.1
 
 
@@ -55,12 +56,8 @@ class FactsSchedule:
 def stored_fields(facts: object) -> dict[str, Any]:
     """A field that is NaN or infinite is left out, so it loads as its default."""
     defaults = _LEFT_OUT.get(type(facts), {})
-    return {
-        name: value
-        for name, value in vars(facts).items()
-        if not (name in defaults and value == defaults[name])
-        and not (isinstance(value, float | np.floating) and not math.isfinite(value))
-    }
+    changed = {name: value for name, value in vars(facts).items() if name not in defaults or value != defaults[name]}
+    return {name: value for name, value in changed.items() if not isinstance(value, _FLOATS) or math.isfinite(value)}
 
 
 def _plain(value: object) -> Any:

@@ -18,7 +18,7 @@ from gpu_callbacks.model.tables import EPOCH_COLUMNS, SAMPLE_COLUMNS, STEP_COLUM
 from gpu_callbacks.storage.facts import FactsSchedule
 from gpu_callbacks.storage.files import locked, refusal
 from gpu_callbacks.storage.growing import GrowingTable
-from gpu_callbacks.storage.manifest import EPOCHS, MANIFEST, SAMPLES, STEPS, Entry, FitAndRank, Manifest
+from gpu_callbacks.storage.manifest import EPOCHS, MANIFEST, SAMPLES, STEPS, FitAndRank, Manifest
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,8 @@ class _Placed:
     def key(self) -> FitAndRank:
         return self.number, self.fit.rank
 
-    def entry(self, finished: bool, earlier: Entry | None = None) -> Entry:
-        other_keys = dict(earlier.other_keys) if earlier else {}
-        if self.digest:
-            other_keys["digest"] = self.digest
-        return Entry.of(replace(self.fit, fit=self.number, finished=finished), other_keys)
+    def as_stored(self, *, finished: bool) -> tuple[Fit, str | None]:
+        return replace(self.fit, fit=self.number, finished=finished), self.digest
 
 
 class FolderWriter:
@@ -111,15 +108,14 @@ class FolderWriter:
 
     def _store(self, placed: list[_Placed], data: RunData, manifest: Manifest) -> None:
         """Rows never precede their fit's entry, and a fit is never called finished before its rows."""
-        new = {one.key: one.entry(finished=False) for one in placed if one.key not in manifest.entries}
+        new = [one.as_stored(finished=False) for one in placed if one.key not in manifest.entries]
         manifest = manifest.write_with(self._manifest_path, new)
-        changed = {}
+        changed = []
         for one in placed:
             self._add_rows(one, data)
-            earlier = manifest.entries[one.key]
-            folder_knows_more = earlier.finished or self._steps.has_more_than_was_offered(one.key)
+            folder_knows_more = manifest.entries[one.key].finished or self._steps.has_more_than_was_offered(one.key)
             if not folder_knows_more and self._schedules[one.key].due(one.fit):
-                changed[one.key] = one.entry(one.fit.finished, earlier)
+                changed.append(one.as_stored(finished=one.fit.finished))
         manifest.write_with(self._manifest_path, changed)
 
     def _add_rows(self, one: _Placed, data: RunData) -> None:

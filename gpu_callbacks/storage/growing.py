@@ -40,12 +40,11 @@ def write_rows(file: BinaryIO, columns: Mapping[str, str], rows: Arrays) -> None
 
 def _texts(column: NDArray[Any], kind: str) -> list[str]:
     """Each distinct value is formatted once, which is several times faster than `to_csv`."""
-    codes, values = pd.factorize(column)
+    codes, values = pd.factorize(column if kind == TEXT else np.where(np.isinf(column), np.nan, column))
     if kind == TEXT:
         texts = [escaped(str(value)) for value in values]
     else:
-        convert = float if kind == FLOAT else int
-        texts = ["" if abs(value) == np.inf else repr(convert(value)) for value in values.tolist()]
+        texts = list(map(repr, (values if kind == FLOAT else values.astype(np.int64)).tolist()))
     texts.append("")  # An unknown value has the code -1.
     return [texts[code] for code in codes.tolist()]
 

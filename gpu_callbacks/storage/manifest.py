@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,10 @@ from gpu_callbacks.storage.files import FileCache, open_text, refusal, replacing
 FORMAT = 1
 MAX_MANIFEST_MIB = 64
 MANIFEST, STEPS, SAMPLES, EPOCHS = FOLDER_FILES = ("run.json", "steps.csv", "samples.csv", "epochs.csv")
+# The file is written anew for every change. Past this size, each further fit's sites get a file of their own.
+INLINE_BYTES = 256_000
+SITES_FOLDER = "run-sites"
+_SITES_APART = "sites_apart"
 
 FitAndRank = tuple[int, int]
 
@@ -25,7 +29,7 @@ class Entry:
     callback: str | None
     started: float | None
     finished: bool
-    other_keys: dict[str, Any]  # `digest`, and the keys of a later release
+    other_keys: dict[str, Any]  # `digest`, `sites_apart`, and the keys of a later release
 
     @classmethod
     def of(cls, fit: Fit, other_keys: dict[str, Any]) -> Entry:
@@ -52,11 +56,23 @@ class Manifest:
         _manifests.put(path, status, manifest := cls(entries, document))
         return manifest
 
-    def write_with(self, path: Path, changed: dict[FitAndRank, Entry]) -> Manifest:
-        """Store these entries too, a line for each fit, and return the manifest that results."""
-        if all(self.entries.get(key) == entry for key, entry in changed.items()) and path.exists():
+    def write_with(self, path: Path, fits: list[tuple[Fit, str | None]]) -> Manifest:
+        """Store these fits too, each with its digest if it has one, and return the manifest that results."""
+        entries = dict(self.entries)
+        size = sum(len(entry.line) for entry in entries.values())
+        for fit, digest in fits:
+            earlier = entries.get((fit.fit, fit.rank))
+            other_keys = dict(earlier.other_keys) if earlier else {}
+            if digest:
+                other_keys["digest"] = digest
+            if _SITES_APART in other_keys or (fit.sites and size > INLINE_BYTES):
+                _write_sites(path, fit)
+                fit, other_keys[_SITES_APART] = replace(fit, sites=[]), True
+            entries[fit.fit, fit.rank] = entry = Entry.of(fit, other_keys)
+            size += len(entry.line)
+        if entries == self.entries and path.exists():
             return self
-        manifest = Manifest(self.entries | changed, self.top_keys)
+        manifest = Manifest(entries, self.top_keys)
         with replacing(path, f".{path.name}.tmp") as file:
             file.write(to_json(self.top_keys).removesuffix(b"}") + b', "fits": [\n')
             file.write(b",\n".join([entry.line for entry in manifest.entries.values()]))
@@ -69,12 +85,38 @@ _manifests: FileCache[Manifest] = FileCache()
 
 
 def read_fits(path: Path) -> list[Fit]:
-    return _fits_of(path, _read_document(path))
+    document = _read_document(path)
+    fits = _fits_of(path, document)
+    for fit, stored in zip(fits, document["fits"], strict=True):
+        if stored.get(_SITES_APART):
+            _read_sites(path, fit)
+    return fits
 
 
 def refuse_part_of_a_folder(path: Path) -> None:
     if path.name.lower() in FOLDER_FILES and path.with_name(MANIFEST).exists() and path.exists():
         raise refusal(path, "this file is part of a run folder: choose another name")
+
+
+def _sites_path(manifest_path: Path, fit: Fit) -> Path:
+    return manifest_path.parent / SITES_FOLDER / f"{fit.fit}-{fit.rank}.json"
+
+
+def _write_sites(manifest_path: Path, fit: Fit) -> None:
+    path = _sites_path(manifest_path, fit)
+    path.parent.mkdir(exist_ok=True)
+    with replacing(path, f".{path.name}.tmp") as file:
+        file.write(to_json({"sites": fit.sites}))
+
+
+def _read_sites(manifest_path: Path, fit: Fit) -> None:
+    """Without them, the rest of the fit is still worth a report."""
+    path = _sites_path(manifest_path, fit)
+    try:
+        with open_text(path, MAX_MANIFEST_MIB) as file:
+            fit.sites = as_fit(from_json(file.read())).sites
+    except (OSError, ValueError):
+        fit.faults["reading the stack samples"] = f"{SITES_FOLDER}/{path.name} is missing or damaged"
 
 
 def _read_document(path: Path) -> dict[str, Any]:
