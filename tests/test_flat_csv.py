@@ -3,10 +3,11 @@
 import csv
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import ids, unchecked
+from helpers import finding, ids, unchecked
 from storage_runs import assert_same, assert_same_rows, make_run, piece, renumbered
 from synthetic import steady_run
 
@@ -103,6 +104,14 @@ def test_a_finding_that_the_steps_do_not_show_is_found_again(tmp_path, write, na
     live, loaded = report_on(run), report_on(read(write(run, tmp_path / "run.csv")))
     assert name in ids(loaded)
     assert (loaded.verdict, loaded.findings, loaded.source) == (live.verdict, live.findings, "csv")
+
+
+def test_frozen_layers_are_found_again_across_two_recorded_fits(tmp_path):
+    run = read(Path(__file__).parent / "fixtures/format-1")
+    loaded = read(write_csv(run, tmp_path / "run.csv"))
+    assert_same(loaded, as_loaded(run))
+    live, again = (finding(report_on(one, 0), "gpu.frozen-layers") for one in (run, loaded))
+    assert (again.evidence, again.location) == (live.evidence, live.location)
 
 
 @pytest.mark.parametrize(

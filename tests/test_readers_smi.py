@@ -239,6 +239,7 @@ def test_a_headers_unit_is_applied(load):
         ("23:59:59", "00:00:01", False),
         ("59:59.0", "00:01.0", False),
         ("0.5", "2.5", False),
+        ("5.0E-01", "2.5E+00", False),
     ],
 )
 def test_timestamps(load, before, after, dated):

@@ -195,9 +195,10 @@ def _positions_by_fit_and_rank(frame: pd.DataFrame) -> dict[Any, Any]:
 
 def _as_arrays(columns: Mapping[str, str], frame: pd.DataFrame) -> Arrays:
     arrays = {}
-    for name, kind in columns.items():
+    for label, column in frame.items():
+        kind = columns.get(name := str(label))
         if kind == MAYBE_INT:
-            arrays[name] = frame[name].to_numpy(float, na_value=np.nan)
-        else:
-            arrays[name] = frame[name].to_numpy(object if kind == TEXT else float)
+            arrays[name] = column.to_numpy(float, na_value=np.nan)
+        elif kind:
+            arrays[name] = np.asarray(column.values, object if kind == TEXT else float)
     return arrays

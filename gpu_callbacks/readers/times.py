@@ -23,7 +23,7 @@ def read_times(sheet: Sheet, stamps: pd.Series[str]) -> tuple[pd.Series[float], 
     if text.empty:
         return pd.Series(np.nan, stamps.index), None
     first = text.iloc[0]
-    if re.fullmatch(r"\d+([.,]\d+)?", first):
+    if re.fullmatch(r"\d+([.,]\d+)?([eE][+-]?\d+)?", first):
         seconds, dated = _from_numbers(text)
     elif re.fullmatch(r"\d\d?:\d\d(:\d\d)?([.,]\d+)?", first):
         seconds, dated = _from_clock(text), False

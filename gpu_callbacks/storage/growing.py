@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from math import isfinite
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,6 +24,7 @@ from gpu_callbacks.storage.manifest import FitAndRank
 from gpu_callbacks.storage.sheet import RECENT_ROWS
 
 _BLOCK_ROWS = 10_000
+_FEW_ROWS = 200
 _REMEMBERED_BYTES = 512
 _ELSEWHERE = "so nothing was added: write to another path"
 
@@ -39,14 +41,19 @@ def write_rows(file: BinaryIO, columns: Mapping[str, str], rows: Arrays) -> None
 
 
 def _texts(column: NDArray[Any], kind: str) -> list[str]:
-    """Each distinct value is formatted once, which is several times faster than `to_csv`."""
-    codes, values = pd.factorize(column if kind == TEXT else np.where(np.isinf(column), np.nan, column))
-    if kind == TEXT:
-        texts = [escaped(str(value)) for value in values]
-    else:
-        texts = list(map(repr, (values if kind == FLOAT else values.astype(np.int64)).tolist()))
-    texts.append("")  # An unknown value has the code -1.
+    """In a long column each distinct value is formatted once, which is several times faster than `to_csv`."""
+    if len(column) <= _FEW_ROWS:
+        return _formatted(column.tolist(), kind)
+    codes, values = pd.factorize(column)
+    texts = [*_formatted(values.tolist(), kind), ""]  # An unknown value has the code -1.
     return [texts[code] for code in codes.tolist()]
+
+
+def _formatted(values: list[Any], kind: str) -> list[str]:
+    if kind == TEXT:
+        return [escaped(value) if isinstance(value, str) else "" for value in values]
+    convert = float if kind == FLOAT else int
+    return [repr(convert(value)) if isfinite(value) else "" for value in values]
 
 
 @dataclass
