@@ -37,7 +37,7 @@ def read(path: str | os.PathLike[str]) -> RunData:
             return _read_folder(source.parent)
         return _read_file(source)
     except MemoryError:
-        raise refusal(source, "there is not enough memory to load it: that takes about three times its size") from None
+        raise refusal(source, "there is not enough memory to load it, which takes several times its size") from None
     except OSError as error:
         raise refusal(Path(error.filename or source), (error.strerror or str(error)).lower()) from None
 
