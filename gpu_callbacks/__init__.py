@@ -7,7 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gpu_callbacks.adapters.callback import GPUDiag
-from gpu_callbacks.live import history
+from gpu_callbacks.adapters.old_pickles import register_old_modules
+from gpu_callbacks.live.history import latest_history
 from gpu_callbacks.model.errors import CPUFallbackError, CPUFallbackWarning, InputError
 from gpu_callbacks.model.version import __version__ as __version__
 
@@ -29,6 +30,7 @@ __all__ = [
     "load",
 ]
 _IMPORTED_ON_USE = {"Finding": "model.report", "Report": "render.report", "Run": "live.run"}
+register_old_modules()
 
 
 def load(path: str | os.PathLike[str]) -> Run:
@@ -41,7 +43,8 @@ def load(path: str | os.PathLike[str]) -> Run:
 
 def last() -> Run | None:
     """The run of the callback that began a fit most recently in this process, if any has."""
-    return history.latest.run() if history.latest else None
+    history = latest_history()
+    return history.run() if history else None
 
 
 def check() -> Report:

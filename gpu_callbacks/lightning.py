@@ -8,11 +8,12 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from gpu_callbacks.adapters import callback
+from gpu_callbacks.adapters.lightning import LIGHTNINGS
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
 else:
-    _packages = [name for name in callback.LIGHTNINGS if name in sys.modules]
+    _packages = [name for name in LIGHTNINGS if name in sys.modules]
     _packages = _packages or ["lightning.pytorch" if find_spec("lightning") else "pytorch_lightning"]
     _Callback = type("Callback", tuple(import_module(name).Callback for name in _packages), {})
 

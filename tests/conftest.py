@@ -91,8 +91,10 @@ def child_environment(**settings):
 
 
 @pytest.fixture(scope="session")
-def gpu_server(on_gpu):
-    command = [*on_gpu, sys.executable, str(TESTS / "gpu_server.py")]
+def gpu_server(request):
+    """On the simulator where that can run, so that one server does for the jobs that need a GPU and for the rest."""
+    simulated = not (request.config.getoption("--real-gpu") or why_no_simulator())
+    command = [*(request.getfixturevalue("on_gpu") if simulated else ()), sys.executable, str(TESTS / "gpu_server.py")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=child_environment()) as server:
         yield server
 
@@ -137,7 +139,13 @@ class Gpu:
 
 
 @pytest.fixture
-def gpu(gpu_server, tmp_path):
+def gpu(on_gpu, gpu_server, tmp_path):
+    return Gpu(gpu_server, tmp_path)
+
+
+@pytest.fixture
+def forked(gpu_server, tmp_path):
+    """Like `gpu`, for a job that only needs a process of its own."""
     return Gpu(gpu_server, tmp_path)
 
 

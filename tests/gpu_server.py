@@ -39,6 +39,12 @@ def serve():
         import lightning  # noqa: F401
         import pytorch_lightning  # noqa: F401
         import torch._dynamo  # noqa: F401
+    import fits  # noqa: F401
+
+    import gpu_callbacks.live.autosave
+    import gpu_callbacks.live.monitor
+    import gpu_callbacks.live.run  # noqa: F401
+
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # set by importing Lightning
     while sys.stdin.buffer.peek():
         request = pickle.load(sys.stdin.buffer)

@@ -185,3 +185,42 @@ def test_the_report_reads_well_in_a_log_that_is_not_utf8(encoding, tmp_path, mon
     text = log.getvalue().decode("ascii")
     assert "x Training is waiting" in text and "data ####" in text and "\\u" not in text
     assert "gpu_callbacks.last()" in text.splitlines()[-1]
+
+
+def test_a_report_reads_only_the_latest_fits_and_lists_them_all(monkeypatch):
+    from gpu_callbacks.render import report as module
+
+    def counting(data, report_on=module.report_on):
+        fits_read.append(len(data.fits))
+        return report_on(data)
+
+    fits_read, diag = [], quiet()
+    monkeypatch.setattr(module, "report_on", counting)
+    for steps in (3, 0, 5, 0, 2, 4, 6):
+        with diag:
+            list(diag.track(range(steps)))
+    report = diag.report
+    monkeypatch.undo()
+    assert fits_read == [1, 2, 3, 3, 3, 3, 3] and report == diag.reports[-1]
+    assert [stretch.fit for stretch in report.stretches] == list(range(7))
+
+
+@pytest.mark.any_gpu
+def test_a_sound_fit_starts_without_pandas_and_only_the_training_thread_imports(shell, on_gpu):
+    code = """
+import sys, threading, torch, gpu_callbacks
+from gpu_callbacks.live import alerts
+importers = set()
+sys.addaudithook(lambda event, _: event == "import" and importers.add(threading.current_thread().name))
+alerts.FIRST_ADVICE_S, alerts.CHECK_EVERY_S, alerts.Alerts._advise = 0, 0.01, lambda self, due: advised.set()
+advised = threading.Event()
+with gpu_callbacks.GPUDiag() as diag:
+    for step in diag.track(range(10**6), model=torch.nn.Linear(1, 1).cuda()):
+        if step == 3:
+            print("pandas" in sys.modules)
+        if advised.wait(0.001):
+            break
+print(importers)
+"""
+    lines = shell(*on_gpu, sys.executable, "-c", code).stdout.splitlines()
+    assert (lines[1], lines[-1]) == ("False", "{'MainThread'}")

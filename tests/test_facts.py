@@ -1,12 +1,22 @@
 """What a fit records of the user's loaders, batches and machine."""
 
 import shutil
+import sys
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from fits import LIGHTNINGS, Points, module, needs, quiet, trainer
-from torch.utils.data import BatchSampler, DataLoader
+from helpers import GPUDIAG
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, table
+from gpu_callbacks.model.visible import hides_every_gpu
+from gpu_callbacks.record.device import HostTimes, share_out
 from gpu_callbacks.record.host import free_shared_memory_mib
 from gpu_callbacks.record.objects import describe_loader
 
@@ -76,3 +86,128 @@ def test_a_batch_that_arrives_on_the_gpu(gpu):
         return loader.batch_gpu_mib, loader.batch_mib
 
     assert gpu(job) == (2, 1)
+
+
+def padded(samples, **arguments):
+    return pad_sequence([torch.zeros(120 - number, 5) for number in samples], **arguments)
+
+
+COLLATED = {
+    "detection": lambda samples: (
+        [torch.zeros(3, 9, 9) for _ in samples],
+        [{"boxes": torch.zeros(2, 4)} for _ in samples],
+    ),
+    "a list of waveforms": lambda samples: [torch.zeros(16000) for _ in samples],
+    "waveforms and lengths": lambda samples: ([torch.zeros(16000) for _ in samples], torch.zeros(len(samples))),
+    "time first": lambda samples: (padded(samples), torch.zeros(len(samples))),
+    "time first and short": lambda samples: (torch.zeros(5, len(samples)), torch.zeros(5, len(samples))),
+    "packed": lambda samples: (pack_sequence([torch.zeros(120, 5) for _ in samples]), torch.zeros(len(samples))),
+    "tokens end to end": lambda samples: torch.zeros(120 * len(samples)),
+    "integers": lambda samples: {"input_ids": [[0] * 512 for _ in samples]},
+    "texts": lambda samples: ["text" for _ in samples],
+    "arrays": lambda samples: (np.zeros((len(samples), 3)), np.zeros(len(samples))),
+    "an object": lambda samples: object(),
+}
+AMBIGUOUS_WITHOUT_A_LOADER = ("time first and short", "tokens end to end")
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(22))
+
+
+def recorded_sizes(loader):
+    with quiet(verbose=False) as diag:
+        list(diag.track(loader))
+    return diag.steps.batch_size.fillna(0).tolist()
+
+
+@pytest.mark.parametrize("kind", COLLATED)
+def test_the_batch_size_counts_samples(kind):
+    assert recorded_sizes(DataLoader(range(22), 8, collate_fn=COLLATED[kind])) == [8, 8, 6]
+    unknown = kind in ("tokens end to end", "an object")
+    assert recorded_sizes(DataLoader(Stream(), 8, collate_fn=COLLATED[kind])) == ([0, 0, 0] if unknown else [8, 8, 6])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in COLLATED if kind not in AMBIGUOUS_WITHOUT_A_LOADER])
+def test_with_no_loader_to_ask_a_batch_size_is_right_or_unknown(kind):
+    unknown = kind in ("a list of waveforms", "time first", "texts", "an object")
+    assert recorded_sizes([COLLATED[kind](range(8))] * 2) == ([0, 0] if unknown else [8, 8])
+
+
+def test_samples_that_a_collate_function_leaves_out_are_not_counted():
+    assert recorded_sizes(DataLoader(range(24), 8, collate_fn=lambda samples: torch.tensor(samples[1:]))) == [7, 7, 7]
+
+
+def test_the_numbers_in_a_batch_are_not_visited():
+    class Row(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            Row.reads += 1
+            return super().__getitem__(index)
+
+        def __iter__(self):
+            raise AssertionError
+
+    def reads(steps):
+        Row.reads = 0
+        assert set(recorded_sizes(DataLoader(range(64 * steps), 64, collate_fn=lambda _: [Row([0] * 512)] * 64))) == {
+            64
+        }
+        return Row.reads
+
+    assert reads(1) == reads(20) < 200
+
+
+def test_the_tables_have_the_stored_columns_and_types():
+    with quiet() as diag:
+        list(diag.track(range(3)))
+    for frame, columns in ((diag.steps, STEP_COLUMNS), (diag.samples, SAMPLE_COLUMNS)):
+        pd.testing.assert_frame_equal(frame, table(columns, frame))
+
+
+MILLISECONDS = st.floats(0, 100)
+HOST_TIMES = st.builds(HostTimes, MILLISECONDS, st.floats(0.001, 100))
+
+
+@given(MILLISECONDS, st.lists(HOST_TIMES), HOST_TIMES, MILLISECONDS)
+def test_steps_without_events_share_the_time_between_events(between_ms, skipped, timed, timed_ms):
+    times = share_out(between_ms, skipped, timed, timed_ms)
+    assert len(times) == 2 * (len(skipped) + 1) and min(times) >= 0 and times[-1] == timed_ms
+    assert sum(times) == pytest.approx(between_ms + timed_ms)
+
+
+@pytest.mark.parametrize(("kernel_ns", "fewest_events", "most_events"), [(1000, 100, 1000), (5 * 10**6, 500, 600)])
+def test_only_short_steps_go_without_events_and_the_times_still_add_up(gpu, kernel_ns, fewest_events, most_events):
+    count = 2000 if kernel_ns < 10**6 else 250
+
+    def job():
+        import gpusim
+
+        net, first, last = torch.nn.Linear(1, 1).cuda(), *(torch.cuda.Event(enable_timing=True) for _ in range(2))
+        with quiet(verbose=False) as diag:
+            for step in diag.track(range(count), model=net):
+                torch.cuda._sleep(kernel_ns)
+                if step in (0, count - 1):
+                    (last if step else first).record()
+            torch.cuda.synchronize()
+        return diag.steps[1:], first.elapsed_time(last), gpusim.counters()["event_records"]
+
+    steps, elapsed_ms, events = gpu(job)
+    assert len(steps) == count - 1 and steps.gap_ms.notna().all() and fewest_events <= events <= most_events
+    assert (steps.gap_ms + steps.compute_ms).sum() == pytest.approx(elapsed_ms, rel=0.02, abs=10)
+
+
+@pytest.mark.parametrize(
+    ("visible", "hidden"),
+    [(None, False), ("1", False), (" 0,7", False), ("GPU-1a", False), ("", True), ("-1", True), ("2,0", True)],
+)
+def test_what_hides_both_of_two_cards(visible, hidden):
+    assert hides_every_gpu(visible, 2) == hidden
+
+
+def test_a_watched_script_that_dies_at_once_is_not_said_to_train_on_the_cpu(shell, on_gpu):
+    done = shell(*on_gpu, *GPUDIAG, "watch", "--", sys.executable, "-c", "import no_such_module")
+    assert done.returncode == 1 and "cpu.not-selected" not in done.stderr
+    assert "the command ended with exit status 1 after" in done.stderr

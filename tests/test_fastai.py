@@ -21,6 +21,29 @@ def test_the_epoch_table_gains_two_columns_and_other_callbacks_still_work(tmp_pa
     assert list(learn.recorder.metric_names[1:-1]) == ["train_loss", "valid_loss", "accuracy"]
 
 
+@pytest.mark.parametrize("order", [51, 70])
+def test_other_callbacks_and_loggers_never_see_our_columns(order, tmp_path, capsys):
+    from fastai.callback.all import Callback, CSVLogger
+
+    class Frames(Callback):
+        def before_fit(self):
+            self.names = list(self.recorder.metric_names[1:-1])
+
+        def after_epoch(self):
+            self.frame = pd.DataFrame(map(list, self.recorder.values), columns=self.recorder.metric_names[1:-1])
+
+    learn, rows = learner(tmp_path), []
+    (frames := Frames()).order = order
+    learn.fit(2, cbs=[quiet(), frames])
+    assert list(frames.frame) == frames.names == ["train_loss", "valid_loss", "accuracy"] and len(frames.frame) == 2
+    assert "gpu_util" in capsys.readouterr().out
+    learn.logger = rows.append
+    with learn.no_bar():
+        learn.fit(1, cbs=[quiet(), CSVLogger()])
+    assert [len(row) for row in rows] == [len(learn.recorder.metric_names)] and learn.logger == rows.append
+    assert pd.read_csv(tmp_path / "history.csv").shape == (1, 7)
+
+
 def test_log_false_leaves_the_table_alone(tmp_path, capsys):
     learner(tmp_path).fit(1, cbs=quiet(log=False))
     assert "gpu_util" not in capsys.readouterr().out
@@ -50,7 +73,7 @@ def test_validating_from_a_callback_does_not_end_the_fit(tmp_path):
 
 
 @pytest.mark.parametrize("in_mid_fit", [False, True])
-def test_an_export_loads_where_we_are_not_installed(tmp_path, shell, in_mid_fit):
+def test_an_export_loads_where_we_are_not_installed(tmp_path, monkeypatch, in_mid_fit):
     from fastai.basics import Callback, DataLoaders, Learner
 
     data = [(torch.rand(4), 0)] * 16
@@ -66,12 +89,11 @@ def test_an_export_loads_where_we_are_not_installed(tmp_path, shell, in_mid_fit)
     learn.fit(1, cbs=[Exports()] * in_mid_fit)
     if not in_mid_fit:
         learn.export()
-    code = (
-        "import sys, torch; sys.modules['gpu_callbacks'] = None; learn = torch.load('export.pkl', weights_only=False)"
-    )
-    assert shell(
-        sys.executable, "-c", f"{code}; learn('before_epoch'); print(learn.model.out_features)"
-    ).stdout.endswith("2\n")
+    for name in [name for name in sys.modules if name.startswith("gpu_callbacks")]:
+        monkeypatch.setitem(sys.modules, name, None)
+    exported = torch.load(tmp_path / "export.pkl", weights_only=False)
+    exported("before_epoch")
+    assert exported.model.out_features == 2
 
 
 def test_a_copied_learner_has_its_own_callback(tmp_path):

@@ -244,8 +244,8 @@ def test_a_long_fit_hears_the_diagnosis_once_and_again_when_it_changes(gpu):
 
         net = torch.nn.Linear(1, 1).cuda()
         with GPUDiag() as diag:
-            for _ in diag.track(batches(), model=net):
-                torch.cuda._sleep(2 * 10**7 if diag._monitor.timer.counts["train"] >= 110 else 1000)
+            for step, _ in enumerate(diag.track(batches(), model=net)):
+                torch.cuda._sleep(2 * 10**7 if step >= 110 else 1000)
                 net.weight.item()
 
     gpu(job)

@@ -113,5 +113,18 @@ def test_a_subclass_keeps_its_hooks(package, tmp_path):
         def on_before_backward(self, *_):
             self.starts += 1
 
+        def on_train_batch_start(self, *arguments):
+            super().on_train_batch_start(*arguments)
+            self.starts += 1
+
+        def setup(self, trainer, pl_module, stage):
+            super().setup(trainer=trainer, pl_module=pl_module, stage=stage)
+
     fit(package, tmp_path, diag := Counting(on_cpu="ignore"))
-    assert (diag.starts, diag.report.steps) == (16, 16)
+    assert (diag.starts, diag.report.steps) == (32, 16)
+
+
+def test_a_hook_of_the_same_name_from_another_framework_is_not_lightnings(package):
+    quiet().on_train_batch_end(3, logs={})
+    (diag := quiet()).setup("arguments", "state", "fit")
+    assert diag.report is None

@@ -1,5 +1,6 @@
 """Whatever goes wrong, training is as it would have been without us."""
 
+import contextlib
 import errno
 import io
 import logging
@@ -7,21 +8,20 @@ import multiprocessing
 import random
 import shutil
 import signal
-import subprocess
 import sys
 import threading
-import time
 import warnings
 
 import numpy as np
 import pytest
 import torch
-from conftest import child_environment
 from fits import EVERY_FRAMEWORK, Points, fit, learner, needs, quiet
 from helpers import unchecked
 
 import gpu_callbacks
 from gpu_callbacks.analysis.rule import RULES
+from gpu_callbacks.live import autosave
+from gpu_callbacks.record import recording
 
 
 def process_state():
@@ -78,7 +78,7 @@ def test_weights_and_random_state_are_bit_identical(framework, method, tmp_path,
     "target",
     [
         "record.steps.StepTimer.step_began",
-        "record.steps.StepTimer.step_ended",
+        "record.steps.StepTimer.fetch_paused",
         "record.instruments.Instruments.begin_pass",
         "record.instruments.Instruments._sample",
         "record.stacks.StackSampler.tick",
@@ -97,7 +97,7 @@ def test_a_failing_part_is_told_once_and_training_finishes(framework, target, tm
 
 
 @pytest.mark.parametrize(
-    "target", ["live.monitor.Instruments", "live.monitor.report_on", "record.instruments.Instruments.facts"]
+    "target", ["live.monitor.Instruments", "render.report.report_on", "record.instruments.Instruments.facts"]
 )
 def test_training_finishes_when_there_can_be_no_report(target, tmp_path, monkeypatch, faults):
     monkeypatch.setattr(f"gpu_callbacks.{target}", lambda *_, **__: 1 / 0)
@@ -107,8 +107,8 @@ def test_training_finishes_when_there_can_be_no_report(target, tmp_path, monkeyp
 
 def test_a_failing_rule_costs_only_its_own_finding(tmp_path, monkeypatch, faults):
     monkeypatch.setitem(RULES, lambda fit: 1 / 0, ("gpu.throttled",))
-    fit("loop", tmp_path, diag := quiet(), Points(120, delay_s=0.005))
-    assert diag.report.verdict == "data.io-bound" and "ZeroDivisionError" in unchecked(diag.report)["gpu.throttled"]
+    fit("loop", tmp_path, diag := quiet(on_cpu="warn"))
+    assert diag.report.verdict.startswith("cpu.") and "ZeroDivisionError" in unchecked(diag.report)["gpu.throttled"]
     assert len(faults()) == 1
 
 
@@ -136,14 +136,20 @@ def test_trouble_with_the_folder_keeps_the_record_in_memory(trouble, tmp_path, m
     def no_space(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
+    def write_and_tell(self, write=autosave.Autosave._tick):
+        try:
+            return write(self)
+        finally:
+            written.set()
+
+    written = threading.Event()
+    monkeypatch.setattr(autosave.Autosave, "_tick", write_and_tell)
     (tmp_path / "file").touch()
     out = tmp_path / ("file/run" if trouble == "unwritable" else "run")
     with quiet(out=out) as diag:
         for step in diag.track(range(20)):
-            while step == 10 and trouble != "unwritable" and not (out / "run.json").exists():
-                time.sleep(0.01)
+            assert written.wait(60)
             if step == 10 and trouble == "removed":
-                time.sleep(0.3)
                 shutil.rmtree(out)
             elif step == 10 and trouble == "full":
                 monkeypatch.setattr("os.replace", no_space)
@@ -152,18 +158,25 @@ def test_trouble_with_the_folder_keeps_the_record_in_memory(trouble, tmp_path, m
     assert gpu_callbacks.load(diag.save(tmp_path / "elsewhere")).report.steps == 20
 
 
-def test_a_killed_run_loads_with_at_most_five_seconds_missing(tmp_path):
-    code = """
-import time, gpu_callbacks
-with gpu_callbacks.GPUDiag(out="run", on_cpu="ignore", verbose=False) as diag:
-    for step in diag.track(range(10**6)):
-        time.sleep(0.01)
-        print(time.time(), flush=True)
-"""
-    with subprocess.Popen(
-        [sys.executable, "-c", code], cwd=tmp_path, env=child_environment(TMPDIR=tmp_path), stdout=subprocess.PIPE
-    ) as process:
-        ends = [float(process.stdout.readline()) for _ in range(700)]
+def test_a_killed_run_has_every_step_that_had_settled(forked, tmp_path):
+    def train():
+        autosave.WRITE_EVERY_S, recording.SETTLED_AFTER_S = 0.05, 0.05
+        with quiet(out="run") as diag:
+            for step in diag.track(range(101)):
+                if step == 100:
+                    signal.pause()
+
+    def stored_steps():
+        with contextlib.suppress(gpu_callbacks.InputError):  # nothing has been written yet
+            return gpu_callbacks.load("run").steps.step.tolist()
+
+    def job():
+        (process := multiprocessing.get_context("fork").Process(target=train)).start()
+        while process.is_alive() and len(stored_steps() or ()) < 100:
+            process.join(0.05)
         process.kill()
-    steps = gpu_callbacks.load(tmp_path / "run").steps
-    assert steps.step.tolist() == list(range(len(steps))) and ends[-1] - ends[min(len(steps), 700) - 1] < 5
+        process.join()
+        return stored_steps(), process.exitcode
+
+    assert forked(job, TMPDIR=tmp_path) == (list(range(100)), -signal.SIGKILL)
+    assert autosave.WRITE_EVERY_S + recording.SETTLED_AFTER_S < 5  # seconds that a killed run may lack

@@ -1,21 +1,40 @@
-"""One callback for every framework."""
+"""The one callback. It holds the arguments and the results, and passes each framework's calls to its adapter."""
 
 from __future__ import annotations
 
+import os
 import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
-from typing import Any, TypeVar, cast
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
-from gpu_callbacks.adapters.fastai import FastaiHooks
-from gpu_callbacks.adapters.lightning import LightningHooks
-from gpu_callbacks.adapters.loop import LoopHooks
+from gpu_callbacks.adapters.base import Adapter
+from gpu_callbacks.adapters.fastai import FastaiAdapter
+from gpu_callbacks.adapters.lightning import LENT_BY_TRAINER, LIGHTNINGS, LightningAdapter, chose_accelerator
+from gpu_callbacks.adapters.loop import LoopAdapter
+from gpu_callbacks.adapters.uncompiled import hide_from_compiler, uncompiled
+from gpu_callbacks.live.history import History
+from gpu_callbacks.live.settings import checked
 
-LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+    from gpu_callbacks.live.run import Run
+    from gpu_callbacks.render.report import Report
+
+ADAPTERS: tuple[type[Adapter], ...] = (FastaiAdapter, LightningAdapter, LoopAdapter)
 Self = TypeVar("Self", bound="GPUDiag")
+Batches = TypeVar("Batches", bound=Iterable[Any])
+A = TypeVar("A", bound=Adapter)
 
 
-class GPUDiag(FastaiHooks, LightningHooks, LoopHooks):
+class GPUDiag:
     """Pass it to fastai as `cbs=`, to Lightning in `callbacks=`, or use it in a `with` around a plain loop."""
 
     def __new__(cls: type[Self], *args: Any, **kwargs: Any) -> Self:
@@ -24,8 +43,140 @@ class GPUDiag(FastaiHooks, LightningHooks, LoopHooks):
         missing = tuple(base for base in loaded if not issubclass(cls, base))
         return object.__new__(_with_bases(cast(type, cls), missing) if missing else cls)
 
+    def __init__(
+        self,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        on_cpu: Literal["warn", "raise", "ignore"] = "warn",
+        verbose: bool = True,
+        log: bool = True,
+        ignore: Iterable[str] = (),
+        interval: float | None = None,
+    ) -> None:
+        """Find out whether the GPU is being used, and why not.
+
+        Args:
+            out: A run folder, or a flat CSV if the name ends in `.csv`, written as training goes.
+            on_cpu: What to do before the first batch if training would not use the GPU.
+            verbose: Print the opening line, the early diagnosis and the closing report.
+            log: Add figures to fastai's epoch table and to Lightning's logger.
+            ignore: Finding ids or families to leave out.
+            interval: Seconds between samples of the GPU and the host. By default 0.2, rising to 0.5 in a long fit.
+        """
+        self._settings = checked(out, on_cpu, verbose, log, ignore, interval)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._history = History()
+        self._adapters = {kind: kind(self, self._settings, self._history) for kind in ADAPTERS}
+        hide_from_compiler()
+
+    def _adapter(self, kind: type[A]) -> A:
+        return cast(A, self._adapters[kind])
+
     def __repr__(self) -> str:
         return type(self).__name__
+
+    # Results
+
+    def _as_run(self) -> Run:
+        return self._history.run()
+
+    @property
+    def report(self) -> Report | None:
+        """The latest fit's report, or None before any fit."""
+        return self._history.latest_report()
+
+    @property
+    def reports(self) -> list[Report]:
+        """A report per fit."""
+        return self._as_run().reports
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        """A row per batch, over all fits."""
+        return self._as_run().steps
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """A row per GPU per sample, over all fits."""
+        return self._as_run().samples
+
+    @property
+    def epochs(self) -> pd.DataFrame:
+        """A row per epoch, over all fits."""
+        return self._as_run().epochs
+
+    def to_csv(self, path: str | os.PathLike[str]) -> Path:
+        """Write one flat file, a row per step."""
+        return self._as_run().to_csv(path)
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the run folder that `out=` writes."""
+        return self._as_run().save(folder)
+
+    def plot(self, fit: int | None = None) -> Figure:
+        """Utilisation, memory and the split of step time."""
+        return self._as_run().plot(fit)
+
+    def to_html(self, path: str | os.PathLike[str], fit: int | None = None) -> Path:
+        """Write one self-contained page."""
+        return self._as_run().to_html(path, fit)
+
+    # Plain loops
+
+    @uncompiled
+    def __enter__(self: Self) -> Self:
+        self._adapter(LoopAdapter).enter()
+        return self
+
+    @uncompiled
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._adapter(LoopAdapter).exit(error)
+
+    @uncompiled
+    def track(self, loader: Batches, model: Any = None, stage: str = "train") -> Batches:
+        """The loader, timed. `model` lets us see its device and its frozen layers. `stage` is "train" or "valid"."""
+        return cast(Batches, self._adapter(LoopAdapter).track(loader, model, stage))
+
+    # fastai sets `learn`, and calls the callback itself with each event's name.
+
+    name = "gpu_diag"
+    order = FastaiAdapter.order
+
+    @property
+    def learn(self) -> Any:
+        return self._adapter(FastaiAdapter).learn
+
+    @learn.setter
+    def learn(self, learn: Any) -> None:
+        self._adapter(FastaiAdapter).attach(learn)
+
+    def __call__(self, event: str) -> None:
+        if event in FastaiAdapter.events:
+            self._adapter(FastaiAdapter).on_event(event)
+
+    # Lightning
+
+    _chose_accelerator = False
+
+    @property
+    def state_dict(self) -> Any:
+        """The inherited method. A Trainer looks it up in `__init__`, the one place that knows "auto" from "cpu"."""
+        if (chose := chose_accelerator()) is not None:
+            self._chose_accelerator = chose
+        return getattr(super(), "state_dict")  # noqa: B009
+
+    # Copies
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the arguments, and no fits."""
+        left_out = ("_history", "_adapters", *LENT_BY_TRAINER, *self._adapter(LightningAdapter).muted_hooks)
+        return {name: value for name, value in vars(self).items() if name not in left_out}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         if self.learn is None:
@@ -38,12 +189,32 @@ class GPUDiag(FastaiHooks, LightningHooks, LoopHooks):
 
         make, arguments, state = self._copy_recipe()
         copy: GPUDiag = memo.setdefault(id(self), make(*arguments))
-        copy.__setstate__(deepcopy({**state, "_learn": self.learn}, memo))
+        copy.__setstate__(deepcopy(state, memo))
+        copy._adapter(FastaiAdapter).learn = deepcopy(self.learn, memo)
         return copy
 
     def _copy_recipe(self) -> tuple[Any, ...]:
         named = vars(type(self)).get("_named_class", type(self))
         return _blank, (named, [name for name in LIGHTNINGS if name in sys.modules]), self.__getstate__()
+
+
+def _passing_on(name: str) -> Callable[..., Any]:
+    """A hook that goes to the adapter of whichever framework calls it."""
+    kinds = [kind for kind in ADAPTERS if name in kind.hooks]
+
+    def hook(self: GPUDiag, *args: Any, **kwargs: Any) -> Any:
+        first_argument = args[0] if args else next(iter(kwargs.values()), None)
+        for kind in kinds:
+            if (adapter := self._adapters[kind]).serves(first_argument):
+                return getattr(adapter, name)(*args, **kwargs)
+        return None
+
+    hook.__name__, hook.__qualname__ = name, f"GPUDiag.{name}"
+    return hook
+
+
+for _name in {name for kind in ADAPTERS for name in kind.hooks}:
+    setattr(GPUDiag, _name, _passing_on(_name))
 
 
 @cache
@@ -54,8 +225,6 @@ def _with_bases(cls: type, bases: tuple[type, ...]) -> Any:
 
 def _blank(cls: type[GPUDiag], lightnings: list[str]) -> GPUDiag:
     """A spawned process may unpickle us before it has imported Lightning."""
-    from contextlib import suppress
-
     for name in lightnings:
         with suppress(ImportError):
             import_module(name)

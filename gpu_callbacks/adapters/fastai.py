@@ -7,76 +7,62 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gpu_callbacks.adapters.base import STEPS, Diag, guarded
+from gpu_callbacks.adapters.base import STEPS, Adapter, guarded
 from gpu_callbacks.adapters.patch import Patch
 
+if TYPE_CHECKING:
+    from gpu_callbacks.live.monitor import Monitor
+
 COLUMNS = ("gpu_util", "gpu_mem")
+TABLE = "the epoch table"
 
 
-def _fit_frame() -> FrameType | None:
-    """The frame that sent this event, if `fit` did: `validate` and `get_preds` send `before_fit` too."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not (
-        frame.f_globals.get("__name__") == "fastai.learner"
-        and frame.f_code.co_name in ("_with_events", "__enter__", "__exit__")
-    ):
-        frame = frame.f_back
-    return frame if frame and frame.f_code.co_name == "_with_events" else None
-
-
-class FastaiHooks(Diag):
-    name = "gpu_diag"
-    order = 55  # after the Recorder names its columns, and before the progress bar and CSVLogger print them
-    _learn: Any = None
+class FastaiAdapter(Adapter):
+    source = "fastai"
+    events = ("before_fit", "after_fit")
+    order = 55  # after the model has been moved and wrapped, and before the progress bar and CSVLogger begin
+    learn: Any = None
     _awaits_fit = False
+    _epoch_began_s = 0.0
 
-    @property
-    def learn(self) -> Any:
-        return self._learn
-
-    @learn.setter
-    def learn(self, learn: Any) -> None:
-        before = self._learn
-        vars(self)["_learn"] = learn
+    def attach(self, learn: Any) -> None:
+        """`learn` is None when a learner lets go of the callback, as `fit(cbs=...)` does even after an exception."""
+        was_attached, self.learn = self.learn is not None, learn
         if learn is not None:
-            vars(self)["_awaits_fit"] = True
-        elif before is not None and _fit_frame() is None:
+            self._awaits_fit = True
+        elif was_attached and _fit_frame() is None:
             self._detached(sys.exc_info()[1])
 
-    def __call__(self, event: str) -> None:
+    def on_event(self, event: str) -> None:
         if event == "before_fit":
             self._before_fit()
-        elif event == "after_fit" and _fit_frame():
-            self._finish()
+        elif _fit_frame():
+            self.finish()
 
     @guarded(STEPS)
     def _before_fit(self) -> None:
-        from gpu_callbacks.record.objects import device_of
-
-        learn, self._awaits_fit = self._learn, False
-        if not (top := _fit_frame()) or any(type(callback).__name__ == "LRFinder" for callback in learn.cbs):
+        learn, self._awaits_fit = self.learn, False
+        if not (top := _fit_frame()) or any(_is_a(callback, "LRFinder") for callback in learn.cbs):
             return
-        monitor = self._begin("fastai", callbacks=learn.cbs, top=top)
+        monitor = self.begin(callbacks=learn.cbs, top=top)
         monitor.cleanups.append(Patch(learn, "_with_events", self._with_events).undo)
-        with suppress(TypeError):
+        with suppress(TypeError):  # the loader may have no length
             monitor.fit.planned_steps = learn.n_epoch * len(learn.dls.train)
-        if any("MixedPrecision" in base.__name__ for callback in learn.cbs for base in type(callback).__mro__):
+        if any(_is_a(callback, "MixedPrecision", "NonNativeMixedPrecision") for callback in learn.cbs):
             monitor.fit.model.reduced_precision = True
-        monitor.start(device_of(learn.model), asked_before=True)
+        monitor.start_with(learn.model, asked_before=True)
         monitor.greet(learn.model)
-        if self._settings.log and (recorder := vars(learn).get("recorder")):
-            # Only the header needs the names. Left in, they would shift users' `metric_names[1:-1]`.
-            names, recorder.metric_names = recorder.metric_names, recorder.metric_names + list(COLUMNS)
-            monitor.cleanups.append(partial(setattr, recorder, "metric_names", names))
+        if self.settings.log:
+            self._add_columns(monitor)
 
     @guarded(STEPS)
     def _detached(self, error: BaseException | None) -> None:
         # fastai moves the model before our turn, so a broken CUDA can end the fit before it begins for us.
         if self._awaits_fit and isinstance(error, Exception):
-            self._begin("fastai")
-        self._finish(error)
+            self.begin()
+        self.finish(error)
 
     def _with_events(
         self, original: Callable[..., None], body: Callable[[], None], event: str, *rest: Any, **named: Any
@@ -93,55 +79,108 @@ class FastaiHooks(Diag):
             original(body, event, *rest, **named)
 
     def _run_epoch(self, epoch: Callable[[], None]) -> None:
-        columns = self._add_columns()
+        if monitor := self.monitor:
+            self._epoch_began_s = monitor.recording.now()
         try:
             epoch()
         except BaseException as error:
-            if type(error).__name__ != "CancelFitException":
-                self._finish(error)
+            if not _is_a(error, "CancelFitException"):
+                self.finish(error)
             raise
-        finally:
-            if columns:
-                columns.undo()
 
     def _run_pass(self, batches: Callable[[], None], stage: str) -> None:
-        self._fastai_pass_began(stage)
+        self._pass_began(stage)
         try:
             batches()
         finally:
-            self._end_pass(stage)
+            self._pass_ended(stage)
 
     @guarded(STEPS)
-    def _fastai_pass_began(self, stage: str) -> None:
-        if monitor := self._monitor:
-            learn = self._learn
-            monitor.timer.fetch_began(monitor.begin_pass(stage, learn.epoch, learn.dl, learn.model))
+    def _pass_began(self, stage: str) -> None:
+        if monitor := self.monitor:
+            monitor.pass_began(stage, self.learn.epoch, self.learn.dl, self.learn.model)
+            monitor.fetch_began()
 
     @guarded(STEPS)
     def _batch_began(self) -> None:
-        if (monitor := self._monitor) and (current := monitor.innermost_pass):
-            monitor.timer.step_began(current, self._learn.xb)
+        if monitor := self.monitor:
+            monitor.step_began(self.learn.xb)
 
     @guarded(STEPS)
     def _batch_ended(self) -> None:
-        if (monitor := self._monitor) and (current := monitor.innermost_pass):
-            monitor.timer.fetch_began(current)
+        if monitor := self.monitor:
+            monitor.fetch_began()
 
-    @guarded("the epoch table")
-    def _add_columns(self) -> Patch | None:
-        if not (self._monitor and self._settings.log):
-            return None
-        began_s = self._monitor.recording.now()
-        return Patch(self._learn, "logger", lambda logger, row: logger(self._with_cells(row, began_s) or row))
+    @guarded(STEPS)
+    def _pass_ended(self, stage: str) -> None:
+        if monitor := self.monitor:
+            monitor.pass_ended(stage)
 
-    @guarded("the epoch table")
-    def _with_cells(self, row: Any, since_s: float) -> Any:
-        if not (self._monitor and row is self._learn.recorder.log):
+    @guarded(TABLE)
+    def _add_columns(self, monitor: Monitor) -> None:
+        """Only the two callbacks that write the table see them: others pair `metric_names[1:-1]` with `values`."""
+        for callback in self.learn.cbs:
+            if callback.order <= self.order:
+                continue
+            if _is_a(callback, "ProgressCallback"):
+                write_row = Patch(callback, "_write_stats", self._print_row)
+            elif _is_a(callback, "CSVLogger"):
+                write_row = Patch(callback, "_write_line", partial(self._write_csv_row, callback))
+            else:
+                continue
+            write_header = Patch(callback, "before_fit", self._write_header)
+            monitor.cleanups += [write_row.undo, write_header.undo, partial(_unwrap_logger, self.learn, write_row)]
+
+    def _write_header(self, before_fit: Callable[[], None]) -> None:
+        recorder = self.learn.recorder
+        names, recorder.metric_names = recorder.metric_names, recorder.metric_names + list(COLUMNS)
+        try:
+            before_fit()
+        finally:
+            recorder.metric_names = names
+
+    def _print_row(self, write_stats: Callable[[Any], None], row: Any) -> None:
+        write_stats(self._with_cells(row) or row)
+
+    def _write_csv_row(self, logger: Any, write_line: Callable[[Any], None], row: Any) -> None:
+        """A CSVLogger hands each row on to the logger before it, which must get it without our cells."""
+        earlier = logger.old_logger
+        vars(logger)["old_logger"] = lambda longer_row: earlier(row)
+        try:
+            write_line(self._with_cells(row) or row)
+        finally:
+            vars(logger)["old_logger"] = earlier
+
+    @guarded(TABLE)
+    def _with_cells(self, row: Any) -> Any:
+        is_epoch_row = row is getattr(self.learn.recorder, "log", ())
+        if not (is_epoch_row and (monitor := self.monitor)):
             return row
-        figures = self._monitor.figures(since_s)
+        figures = monitor.figures(self._epoch_began_s)
         util, mib = figures.get("gpu_util_pct"), figures.get("mem_used_mib", figures.get("mem_reserved_mib"))
         cells = ["" if util is None else f"{util:.0f}%", "" if mib is None else f"{mib / 1024:.1f}GiB"]
-        return row + [""] * (len(self._learn.recorder.metric_names) - len(row) - len(cells)) + cells
+        skipped_metrics = len(self.learn.recorder.metric_names) - len(row)
+        return row + [""] * skipped_metrics + cells
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_learn"}
+
+def _unwrap_logger(learn: Any, patch: Patch) -> None:
+    """After an exception, fastai leaves the table's writer as the learner's logger."""
+    for holder, name in ((learn, "logger"), *((callback, "old_logger") for callback in learn.cbs)):
+        if vars(holder).get(name) is patch:
+            vars(holder)[name] = patch.original
+
+
+def _is_a(value: object, *class_names: str) -> bool:
+    """By name, since we never import fastai."""
+    return any(base.__name__ in class_names for base in type(value).__mro__)
+
+
+def _fit_frame() -> FrameType | None:
+    """The frame that sent this event, if `fit` did: `validate` and `get_preds` send `before_fit` too."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not (
+        frame.f_globals.get("__name__") == "fastai.learner"
+        and frame.f_code.co_name in ("_with_events", "__enter__", "__exit__")
+    ):
+        frame = frame.f_back
+    return frame if frame and frame.f_code.co_name == "_with_events" else None

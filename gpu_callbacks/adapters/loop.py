@@ -2,103 +2,264 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Iterable, Iterator
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter, thread_time
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
-from gpu_callbacks.adapters.base import STEPS, Diag, guarded
+from gpu_callbacks.adapters.base import STEPS, Adapter, guarded
+from gpu_callbacks.adapters.tracked import stand_in
+from gpu_callbacks.adapters.uncompiled import hide_from_compiler, uncompiled
+from gpu_callbacks.live.history import History
+from gpu_callbacks.live.settings import Settings
+from gpu_callbacks.model.containment import log
 
 if TYPE_CHECKING:
-    from gpu_callbacks.record.steps import Pass
+    from gpu_callbacks.live.monitor import Monitor
 
-T = TypeVar("T")
-Self = TypeVar("Self", bound="LoopHooks")
+# No step is this short. A second loader that is asked so soon, as by `zip`, feeds the same step as the first.
+SAME_STEP_S = 0.0001
+_VALIDATION_STAGES = ("val", "eval", "test", "dev", "predict")
 
 
-class LoopHooks(Diag):
-    _in_with = False
+@dataclass(eq=False)
+class Iteration:
+    """One pass over one tracked loader. Several may be open at once."""
 
-    def __enter__(self: Self) -> Self:
-        self._begin_loop(sys._getframe(1).f_code.co_filename)
-        self._in_with = True
-        return self
+    loader: Any
+    model: Any
+    stage: str
+    has_given: bool = False
+    follows: bool = False  # its latest batch joined a step that another's batch began
+    exhausted: bool = False
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._in_with = False
-        self._finish(error)
 
-    def track(self, loader: Iterable[T], model: Any = None, stage: Literal["train", "valid"] = "train") -> Tracked[T]:
-        """The loader's own batches, timed. `model` lets us see its device and its frozen layers."""
-        if self._monitor is None and not self._in_with:  # then the fit lasts until exit
-            self._begin_loop(sys._getframe(1).f_code.co_filename)
-        self._start_loop(model)
-        return Tracked(self, loader, "train" if str(stage).startswith("train") else "valid")
+class LoopAdapter(Adapter):
+    source = "loop"
+
+    def __init__(self, callback: Any, settings: Settings, history: History) -> None:
+        super().__init__(callback, settings, history)
+        self._pid = os.getpid()
+        self._had_block = self._in_block = False
+        self._told_of_late_training = False
+        self._forget_fit()
+
+    def _forget_fit(self) -> None:
+        self._model: Callable[[], Any] = lambda: None  # a weak reference, for passes that name no model
+        self._open: list[Iteration] = []
+        self._in_step: list[Iteration] = []  # those that gave a batch to the latest step
+        self._epoch = -1
+        self._began_epoch: Iteration | None = None
+        self._arrived_at = self._cpu_at_arrival = 0.0
+        self.in_loader = False  # a tracked loader may wrap another, and then only the outer one counts
+
+    # The fit
+
+    def enter(self) -> None:
+        hide_from_compiler()
+        self._had_block = self._in_block = True
+        monitor = self.monitor
+        if monitor is None or monitor.recording.step_count:  # otherwise `iter()` came just before the block
+            self._begin_fit()
+
+    def exit(self, error: BaseException | None) -> None:
+        self._in_block = False
+        self.finish(error)
+        self._forget_fit()
+
+    def track(self, loader: Any, model: Any, stage: object) -> Any:
+        hide_from_compiler()
+        if self._in_block:
+            self._start(model)
+        return stand_in(loader, _Watcher(self, Iteration(loader, model, _stage_named(stage))))
 
     @guarded(STEPS)
-    def _begin_loop(self, user_file: str) -> None:
-        self._begin("loop", user_file=user_file)
+    def _begin_fit(self) -> None:
+        """With no block to end it, a fit lasts until another begins, or the callback is dropped, or Python exits."""
+        self._forget_fit()
+        self._pid = os.getpid()
+        monitor = self.begin(user_file=_user_frame().f_code.co_filename)
+        adapter = weakref.ref(self)
+        monitor.has_no_end = lambda: (alive := adapter()) is None or not (alive._in_block or alive._in_a_pass())
+        monitor.is_abandoned = lambda: adapter() is None
+
+    def _in_a_pass(self) -> bool:
+        return any(iteration.has_given for iteration in self._open) or self.in_loader
 
     @guarded(STEPS)
-    def _start_loop(self, model: Any) -> None:
-        from gpu_callbacks.record.objects import device_of
+    def _start(self, model: Any) -> None:
+        if monitor := self.monitor:
+            if hasattr(model, "parameters"):
+                self._model = weakref.ref(model)
+            monitor.start_with(model)
 
-        if monitor := self._monitor:
-            monitor.model = monitor.model if model is None else model
-            if not monitor.started:
-                monitor.start(device_of(model))
-
-    @guarded(STEPS)
-    def _loop_pass_began(self, loader: Iterable[Any], stage: str) -> Pass | None:
-        if monitor := self._monitor:
-            monitor.epoch += stage == "train"
-            current = monitor.begin_pass(stage, max(monitor.epoch, 0), loader, monitor.model)
-            monitor.timer.fetch_began(current)
-            return current
-        return None
+    # Its passes
 
     @guarded(STEPS)
-    def _loop_pass_ended(self, current: Pass) -> None:
-        if self._monitor:
-            self._monitor.timer.pass_ended(current)
+    def opened(self, iteration: Iteration) -> Monitor | None:
+        """None if this pass is not recorded."""
+        if self.history.running is None and not self._had_block:
+            self._begin_fit()
+        if (monitor := self.monitor) is None:
+            self._tell_of_late_training(iteration)
+            return None
+        self._start(iteration.model)
+        partners = [other for other in self._open if self._goes_along_with(other, iteration)]
+        if iteration.stage == "train" and iteration is not self._began_epoch and self._began_epoch not in partners:
+            self._epoch, self._began_epoch = self._epoch + 1, iteration
+        self._open = [*(other for other in self._open if other.stage != iteration.stage), *partners, iteration]
+        loaders = [one.loader for one in (*partners, iteration)]
+        monitor.pass_began(iteration.stage, max(self._epoch, 0), loaders if partners else loaders[0], self._model())
+        return monitor
+
+    def _goes_along_with(self, other: Iteration, new: Iteration) -> bool:
+        """As in `zip`, or where a second loader starts again in mid-epoch. A pass that was left half-way does not."""
+        if other is new or other.stage != new.stage:
+            return False
+        return not other.has_given or (other in self._in_step and other.loader is not new.loader)
+
+    def _tell_of_late_training(self, iteration: Iteration) -> None:
+        after_block = self._had_block and not self._in_block and self.history.running is None
+        if after_block and iteration.stage == "train" and not self._told_of_late_training:
+            self._told_of_late_training = True
+            log("the with block has ended, so this pass is not recorded. Put it in a with block too")
 
     @guarded(STEPS)
-    def _loop_step_began(self, current: Pass, batch: Any) -> None:
-        if self._monitor:
-            self._monitor.timer.step_began(current, batch)
+    def starting(self, iteration: Iteration) -> None:
+        """`iter(loader)` starts the workers, which is part of the wait for the first batch."""
+        if all(other.loader is not iteration.loader for other in self._in_step):
+            self._put_off_step_for(iteration)
+        if monitor := self.opened(iteration):
+            monitor.fetch_began(iteration.stage)
 
     @guarded(STEPS)
-    def _loop_step_ended(self, current: Pass) -> None:
-        if monitor := self._monitor:
-            monitor.timer.fetch_began(current)
-            if current.batch == 1:
-                monitor.first_step_ended()
+    def asked(self, iteration: Iteration) -> None:
+        self._put_off_step_for(iteration)
+        if monitor := self.monitor if iteration in self._open else self.opened(iteration):
+            monitor.fetch_began(iteration.stage)
 
+    def _put_off_step_for(self, iteration: Iteration) -> None:
+        iteration.follows = self._joins_step(iteration)
+        if iteration.follows and (monitor := self.monitor):
+            monitor.step_put_off()
 
-class Tracked(Generic[T]):
-    def __init__(self, diag: LoopHooks, loader: Iterable[T], stage: str) -> None:
-        self._diag, self._loader, self._stage = diag, loader, stage
+    def _joins_step(self, iteration: Iteration) -> bool:
+        if iteration in self._in_step or not self._in_step or self._in_step[0].stage != iteration.stage:
+            return False
+        if not self._arrived_at:  # the step is already waiting for this loader, which failed or started again
+            return True
+        if perf_counter() - self._arrived_at < SAME_STEP_S:
+            return True
+        return iteration.follows and thread_time() - self._cpu_at_arrival < SAME_STEP_S  # we only lost our core
 
-    def __getattr__(self, name: str) -> Any:
-        """So that it can stand in for the loader: `.dataset`, `.sampler` and so on."""
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._loader, name)
-
-    def __len__(self) -> int:
-        return len(self._loader)  # type: ignore[arg-type]
-
-    def __iter__(self) -> Iterator[T]:
-        diag = self._diag
-        if (current := diag._loop_pass_began(self._loader, self._stage)) is None:
-            yield from self._loader
+    @guarded(STEPS)
+    def arrived(self, iteration: Iteration, batch: Any) -> None:
+        iteration.has_given, iteration.exhausted = True, False
+        if (monitor := self.monitor) is None or iteration not in self._open:
             return
+        if iteration.follows:
+            self._in_step.append(iteration)
+        else:
+            self._in_step = [iteration]
+        monitor.step_began(batch, iteration.stage)
+        if len(self._open) > 1:
+            self._cpu_at_arrival = thread_time()
+        self._arrived_at = perf_counter()
+
+    @guarded(STEPS)
+    def gave_nothing(self, iteration: Iteration) -> None:
+        if monitor := self.monitor:
+            monitor.fetch_paused()
+        if iteration.follows:
+            self._arrived_at = 0.0
+
+    @guarded(STEPS)
+    def closed(self, iteration: Iteration) -> None:
+        """It has run out, or the program has let go of it."""
+        was_open, led_the_step = iteration in self._open, self._in_step[:1] == [iteration]
+        self._open = [other for other in self._open if other is not iteration]
+        self._in_step = [other for other in self._in_step if other is not iteration]
+        if self._began_epoch is iteration:
+            self._began_epoch = None
+        if was_open and (led_the_step or all(other.stage != iteration.stage for other in self._open)):
+            self._open = [other for other in self._open if other.stage != iteration.stage]
+            self._in_step = [other for other in self._in_step if other.stage != iteration.stage]
+            if (monitor := self.monitor) and os.getpid() == self._pid:  # a forked worker drops its copies too
+                monitor.pass_ended(iteration.stage)
+
+
+class _Watcher:
+    """Tells the adapter of one stand-in's calls. Whatever the loader gives or raises passes through as it is."""
+
+    def __init__(self, adapter: LoopAdapter, iteration: Iteration) -> None:
+        self._adapter, self._iteration = adapter, iteration
+
+    def iterate(self, original: Any) -> tuple[Any, _Watcher]:
+        adapter, own = self._adapter, self._iteration
+        if hasattr(type(original), "__next__") and not own.exhausted:  # an iterator goes on where it was
+            watcher = self
+        else:
+            watcher = _Watcher(adapter, Iteration(own.loader, own.model, own.stage))
+        if adapter.in_loader or (watcher is self and own.has_given):
+            return iter(original), watcher
+        adapter.starting(watcher._iteration)
+        adapter.in_loader = True
         try:
-            for batch in self._loader:
-                diag._loop_step_began(current, batch)
-                # Yielded out of a list, so that we do not keep a batch that the user has dropped.
-                box, batch = [batch], None  # type: ignore[assignment]
-                yield box.pop()
-                diag._loop_step_ended(current)
+            return iter(original), watcher
         finally:
-            diag._loop_pass_ended(current)
+            adapter.in_loader = False
+            adapter.gave_nothing(watcher._iteration)
+
+    def fetch(self, iterator: Any) -> Any:
+        adapter, iteration = self._adapter, self._iteration
+        if adapter.in_loader:
+            return next(iterator)
+        if not iteration.exhausted:
+            adapter.asked(iteration)
+        adapter.in_loader = True
+        try:
+            batch = next(iterator)
+        except BaseException as error:
+            if not iteration.exhausted:
+                adapter.gave_nothing(iteration)
+            if isinstance(error, StopIteration):
+                iteration.exhausted = True
+                adapter.closed(iteration)
+            raise
+        finally:
+            adapter.in_loader = False
+        adapter.arrived(iteration, batch)
+        return batch
+
+    @uncompiled
+    def __del__(self) -> None:
+        """A `break` gives no other sign."""
+        self._adapter.closed(self._iteration)
+
+
+def _stage_named(stage: object) -> str:
+    name = str(getattr(stage, "value", stage)).lower()
+    if name.startswith("train"):
+        return "train"
+    if not name.startswith(_VALIDATION_STAGES):
+        message = f'track() knows no stage {stage!r}, and counts it as validation. Use "train" or "valid"'
+        frame = _user_frame()
+        try:
+            registry = frame.f_globals.setdefault("__warningregistry__", {})
+            warnings.warn_explicit(message, UserWarning, frame.f_code.co_filename, frame.f_lineno, registry=registry)
+        except UserWarning:  # warnings are errors here, but this must not stop a fit
+            log(message)
+    return "valid"
+
+
+def _user_frame() -> FrameType:
+    """The innermost frame that is neither ours nor that of a helper for loops."""
+    frame, helpers = sys._getframe(1), ("gpu_callbacks.adapters", "torch.", "tqdm", "contextlib")
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(helpers):
+        frame = frame.f_back
+    return frame

@@ -14,15 +14,15 @@ class Patch:
 
     def __init__(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         self._owner, self._name, self._wrapper = owner, name, wrapper
-        self._original, self._own_before = getattr(owner, name), vars(owner).get(name, _ABSENT)
+        self.original, self._own_before = getattr(owner, name), vars(owner).get(name, _ABSENT)
         self._undone = False
         vars(owner)[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(self._original, *args, **kwargs)
+        return self._wrapper(self.original, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (self._original,)
+        return partial, (self.original,)
 
     def undo(self) -> None:
         fields, self._undone = vars(self._owner), True

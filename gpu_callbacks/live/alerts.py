@@ -2,61 +2,93 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from math import inf
 from time import perf_counter
+from typing import TYPE_CHECKING
 
-from gpu_callbacks.analysis.diagnose import diagnose
 from gpu_callbacks.live.console import say
-from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.record.instruments import Instruments
 from gpu_callbacks.render.text import early_text, stuck_text
 
+if TYPE_CHECKING:
+    from gpu_callbacks.model.tables import RunData
+
+CHECK_EVERY_S = 0.5
 FIRST_ADVICE_S, FIRST_ADVICE_STEPS = 30.0, 5
+LONGEST_BETWEEN_ADVICE_S = 300.0
 STUCK_S = 60.0
 RECENT_STEPS = 10_000  # advice is about these, so its cost does not grow with the fit
 MEMORY_ALARM_SHARE = 0.05  # of the card: a rise this large is looked at without waiting for the next advice
 
 
 class Alerts:
+    """`tick` runs on a thread of its own."""
+
     def __init__(self, instruments: Instruments) -> None:
         self._instruments = instruments
-        self._due_s, self._memory_seen = FIRST_ADVICE_S, inf
+        self._due_s, self._least_memory_mib = FIRST_ADVICE_S, inf
         self._verdict = "inconclusive"
         self._told_of_growth = False
         self._told_of_fetch: float | None = None
+        self._has_imports = False
+        self.awaits_imports = False
+
+    def import_analysis(self) -> None:
+        """Call it on the training thread when `awaits_imports` is set.
+
+        Imported on our thread, pandas would stand half-made in `sys.modules`, where other libraries look for it, and
+        a loader worker forked meanwhile would inherit its import lock and hang.
+        """
+        self.awaits_imports = False
+        import_module("gpu_callbacks.analysis.diagnose")
+        import_module("gpu_callbacks.record.frames")
+        self._has_imports = True
 
     def tick(self) -> float:
-        timer, recording = self._instruments.timer, self._instruments.recording
-        if (since := timer.fetching_since) and since != self._told_of_fetch and perf_counter() - since > STUCK_S:
+        self._tell_if_stuck()
+        if self._instruments.timer.counts["train"] >= FIRST_ADVICE_STEPS:
+            due = self._instruments.recording.now() >= self._due_s
+            if self._memory_has_risen() or due:
+                if self._has_imports:
+                    self._advise(due)
+                else:
+                    self.awaits_imports = True
+        return CHECK_EVERY_S
+
+    def _tell_if_stuck(self) -> None:
+        since = self._instruments.timer.fetching_since
+        if since and since != self._told_of_fetch and perf_counter() - since > STUCK_S:
             self._told_of_fetch = since
             say(f"\n{stuck_text(perf_counter() - since, self._instruments.waiting_at())}")
-        if timer.counts["train"] >= FIRST_ADVICE_STEPS:
-            due, allocated = recording.now() >= self._due_s, timer.memory[0]
-            self._memory_seen = min(allocated, self._memory_seen)
-            rising = allocated - self._memory_seen > MEMORY_ALARM_SHARE * (recording.fit.card.memory_mib or inf)
-            if due or (rising and not self._told_of_growth):
-                self._memory_seen = allocated
-                self._advise(due)
-        return 0.5
+
+    def _memory_has_risen(self) -> bool:
+        allocated_mib, card_mib = self._instruments.timer.memory[0], self._instruments.recording.fit.card.memory_mib
+        self._least_memory_mib = min(allocated_mib, self._least_memory_mib)
+        risen_mib = allocated_mib - self._least_memory_mib
+        return not self._told_of_growth and risen_mib > MEMORY_ALARM_SHARE * (card_mib or inf)
 
     def _advise(self, due: bool) -> None:
+        from gpu_callbacks.analysis.diagnose import diagnose
+
+        self._least_memory_mib = self._instruments.timer.memory[0]
         report = diagnose(self._recent())
-        growth = next((finding for finding in report.findings if finding.id == "memory.growth"), None)
-        if growth and not self._told_of_growth:
+        if not self._told_of_growth and any(finding.id == "memory.growth" for finding in report.findings):
             self._told_of_growth = True
-            say(f"\n{early_text(report, growth.id)}")
+            say(f"\n{early_text(report, 'memory.growth')}")
         if due:
             now = self._instruments.recording.now()
-            self._due_s = now + max(FIRST_ADVICE_S, min(now / 10, 300))
+            self._due_s = now + max(FIRST_ADVICE_S, min(now / 10, LONGEST_BETWEEN_ADVICE_S))
             # A cpu.* cause was given before the first batch, and growth just above.
-            if report.verdict not in (self._verdict, "inconclusive") and not report.verdict.startswith(
-                ("cpu.", "memory.growth")
-            ):
+            told_already = report.verdict.startswith(("cpu.", "memory.growth"))
+            if report.verdict not in (self._verdict, "inconclusive") and not told_already:
                 self._verdict = report.verdict
                 say(f"\n{early_text(report, report.verdict)}")
 
     def _recent(self) -> RunData:
         """The latest steps, as if they were a whole fit."""
+        from gpu_callbacks.model.tables import RunData
+
         recording, fit = self._instruments.recording, self._instruments.facts()
         steps = recording.steps(first := max(0, recording.step_count - RECENT_STEPS))
         began_s = float(steps.time_s.iloc[0]) if first else 0.0

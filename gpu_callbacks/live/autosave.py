@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 
 from gpu_callbacks.model.containment import contained
@@ -21,6 +22,7 @@ class Autosave:
     def __init__(self, out: str, recording: Recording, facts: Callable[[], Fit]) -> None:
         self._writer, self._recording, self._facts = open_writer(Path(out)), recording, facts
         self._steps = self._samples = 0
+        import_module("gpu_callbacks.record.frames")  # now, since a worker forked during an import may hang
         self._faults = recording.fit.faults
         self._ticker = Ticker(PART, self._faults, self._tick)
 

@@ -1,4 +1,7 @@
-"""One fit's life: check, record, report."""
+"""One fit's life: check, record, report. Adapters call the events; nothing here knows a framework.
+
+Importing this module must not import pandas, or the first fit of a process would start late.
+"""
 
 from __future__ import annotations
 
@@ -8,30 +11,32 @@ import threading
 from collections.abc import Callable, Iterable
 from math import isnan
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gpu_callbacks.live import console, preflight
 from gpu_callbacks.live.alerts import Alerts
-from gpu_callbacks.live.autosave import Autosave
 from gpu_callbacks.live.history import History
 from gpu_callbacks.live.settings import Settings
 from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.errors import CPUFallbackError
-from gpu_callbacks.model.facts import Fit
-from gpu_callbacks.model.tables import NVML_LAG_S
+from gpu_callbacks.model.facts import NVML_LAG_S, Fit
 from gpu_callbacks.record.background import Ticker
 from gpu_callbacks.record.instruments import Instruments
 from gpu_callbacks.record.machine import describe_machine, probe_cuda
-from gpu_callbacks.record.objects import describe_model
+from gpu_callbacks.record.objects import describe_model, device_of
 from gpu_callbacks.record.ranks import Exchange
 from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.record.steps import Pass
-from gpu_callbacks.render.report import report_on
 from gpu_callbacks.render.text import opening_text
 
+if TYPE_CHECKING:
+    from gpu_callbacks.live.autosave import Autosave
+
 EXPORT_HINT = 'To keep this run: import gpu_callbacks; gpu_callbacks.last().to_csv("run.csv"), or .to_html("run.html")'
+WATCH_EVERY_S = 1.0
+SHORTEST_FIGURES_S = 0.25  # figures for a logger cover at least this long, so that they hold a sample
 
 
 class Monitor:
@@ -47,36 +52,41 @@ class Monitor:
         stage: Callable[[], str] | None = None,
     ) -> None:
         self._settings, self._history, self._pid = settings, history, os.getpid()
-        ignore = [*settings.ignore, *(["cpu"] if settings.on_cpu == "ignore" else [])]
+        ignore = [*settings.ignore, "cpu"] if settings.on_cpu == "ignore" else list(settings.ignore)
         self.fit = Fit(len(history.recordings), source=source, callback=history.name, ignore=ignore, faults=faults)
         with contained(faults, "describing the machine"):
             self.fit.machine = describe_machine()
         self.recording = Recording(self.fit)
         self._instruments = Instruments(self.recording, settings.interval, callbacks, top, user_file, stage)
         self.timer = self._instruments.timer
-        self.started = self._greeted = False
+        self.cleanups: list[Callable[[], object]] = []  # run as the fit ends, last first
+        self.has_no_end: Callable[[], bool] = lambda: False  # whether another fit's beginning ends this one
+        self.is_abandoned: Callable[[], bool] = lambda: False  # whether no event can come any more
+        self._started = self._greeted = False
+        self._passes: dict[str, Pass] = {}
         self._finishing = threading.Lock()
         self._exchange: Exchange | None = None
         self._autosave: Autosave | None = None
+        self._alerts: Alerts | None = None
         self._tickers: list[Ticker] = []
-        self.model: Any = None  # these two are the adapter's to keep, and go with the fit
-        self.epoch = -1
-        self.passes: dict[str, Pass] = {}
-        self.cleanups: list[Callable[[], object]] = []
-        history.add(self.recording)
-        history.running = self._instruments.facts
+        history.add(self.recording, self)
         atexit.register(self.finish)
 
-    @property
-    def innermost_pass(self) -> Pass | None:
-        """Validation may run in the middle of a training pass."""
-        return self.passes.get("valid") or self.passes.get("train")
+    def facts(self) -> Fit:
+        return self._instruments.facts()
+
+    # Before the first batch
+
+    def start_with(self, model: Any, asked_before: bool = False) -> None:
+        """Start on the model's device, unless the fit has started."""
+        if not self._started:
+            self.start(device_of(model), asked_before=asked_before)
 
     def start(
         self, device: str | None, chose_cpu: bool = False, asked_before: bool = False, local_ranks: int | None = None
     ) -> None:
-        """Before the first batch is loaded. `device` is None where there is no model to tell it."""
-        self.started, faults = True, self.fit.faults
+        """`device` is None where there is no model to tell it."""
+        self._started, faults = True, self.fit.faults
         with contained(faults, "joining the other ranks"):
             self._exchange = Exchange.join(self.fit, local_ranks)
         if message := self._check(device, chose_cpu, asked_before):
@@ -86,15 +96,17 @@ class Monitor:
                 raise error
             preflight.warn(message)
         self._settle_device(device, last_chance=False)
+        self._begin_saving(self.facts)
         self._instruments.start()
-        ticks = {"watching for the end of the fit": self._watch}
+        self._tickers = [Ticker("watching for the end of the fit", faults, self._watch)]
         if self.fit.rank == 0 and self._settings.verbose:
-            ticks["early diagnosis"] = Alerts(self._instruments).tick
-        self._begin_saving(self._instruments.facts)
-        self._tickers = [Ticker(part, faults, tick) for part, tick in ticks.items()]
+            self._alerts = Alerts(self._instruments)
+            self._tickers.append(Ticker("early diagnosis", faults, self._alerts.tick))
 
     def _begin_saving(self, facts: Callable[[], Fit]) -> None:
         if self.fit.rank == 0 and self._settings.out and not self._autosave:
+            from gpu_callbacks.live.autosave import Autosave
+
             self._autosave = Autosave(self._settings.out, self.recording, facts)
 
     def _check(self, device: str | None, chose_cpu: bool = False, asked_before: bool = False) -> str | None:
@@ -106,6 +118,7 @@ class Monitor:
         return None
 
     def _settle_device(self, device: str | None, last_chance: bool) -> None:
+        """With no model to look at, only the first step may show which device is in use."""
         with contained(self.fit.faults, "reading the GPU"):
             if self.fit.cuda and self.fit.cuda.error and device != "cpu":
                 device = "cpu" if device is None else None
@@ -114,70 +127,131 @@ class Monitor:
             if device:
                 self._instruments.use_device(device)
 
-    def begin_pass(self, stage: str, epoch: int, source: Any, model: Any) -> Pass:
-        current = self.passes[stage] = self._instruments.begin_pass(stage, epoch, source, model)
-        if stage == "train" and self.fit.device:
-            self.greet(model)
-        return current
-
-    def first_step_ended(self) -> None:
-        """With no model to look at, only the first step shows which device is in use."""
-        if self.fit.device is None:
-            self._settle_device(None, last_chance=True)
-            self.greet(self.model)
-
     def greet(self, model: Any) -> None:
         """Once, when it is settled which layers train."""
         if not self._greeted and self._settings.verbose and self.fit.rank == 0:
             self._greeted = True
             with contained(self.fit.faults, "printing"):
-                below_bar = "\n" * (self.fit.source == "lightning")  # whose progress bar is up by now
-                console.say(below_bar + opening_text(self.fit, describe_model(model, self.fit.model)))
+                line = opening_text(self.fit, describe_model(model, self.fit.model))
+                console.say(f"\n{line}" if self.fit.source == "lightning" else line)  # below its progress bar
+
+    # The events. Where `stage` is left out, it is that of the innermost pass: validation may run in mid-epoch.
+
+    def pass_began(self, stage: str, epoch: int, loader: Any, model: Any) -> None:
+        self._passes[stage] = self._instruments.begin_pass(stage, epoch, loader, model)
+        if stage == "train" and self.fit.device:
+            self.greet(model)
+
+    def fetch_began(self, stage: str | None = None) -> None:
+        """This also ends a step that is still open."""
+        if current := self._pass(stage):
+            self.timer.end_step()
+            self._between_steps()
+            self.timer.fetch_began(current)
+
+    def fetch_paused(self) -> None:
+        """The loader has returned without a batch. The time that it took counts towards the next one."""
+        self.timer.fetch_paused()
+
+    def step_began(self, batch: Any, stage: str | None = None) -> None:
+        if current := self._pass(stage):
+            self.timer.step_began(current, batch)
+
+    def step_put_off(self) -> None:
+        """The step that has just begun needs another loader's batch too, and begins again when that has come."""
+        self.timer.step_put_off()
+
+    def step_ended(self, stage: str) -> None:
+        if self.timer.stage == stage:
+            self.timer.end_step()
+
+    def pass_ended(self, stage: str) -> None:
+        if current := self._passes.pop(stage, None):
+            self.timer.pass_ended(current)
+            self._between_steps()
+
+    def loop_ended(self) -> None:
+        """What follows, until `finish`, is the framework's teardown."""
+        self.fit.trained_s = round(self.recording.now(), 4)
+
+    def _pass(self, stage: str | None) -> Pass | None:
+        if stage:
+            return self._passes.get(stage)
+        return self._passes.get("valid") or self._passes.get("train")
+
+    def _between_steps(self) -> None:
+        if self.fit.device is None and self.recording.step_count:
+            self._settle_device(None, last_chance=True)
+            self.greet(None)
+        if self._alerts and self._alerts.awaits_imports:
+            with contained(self.fit.faults, "early diagnosis"):
+                self._alerts.import_analysis()
 
     def figures(self, since_s: float) -> dict[str, float]:
         """What has been measured lately, for the framework's own table or logger."""
-        samples, found = self.recording.own_samples(min(since_s + NVML_LAG_S, self.recording.now() - 0.25)), {}
+        samples = self.recording.own_samples(min(since_s + NVML_LAG_S, self.recording.now() - SHORTEST_FIGURES_S))
+        found = {}
         for name, summarise in (("gpu_util_pct", np.mean), ("mem_used_mib", np.max), ("cpu_pct", np.mean)):
             if len(known := samples[name][~np.isnan(samples[name])]):
                 found[name] = float(summarise(known))
-        allocator = zip(("mem_allocated_mib", "mem_reserved_mib"), self.timer.memory, strict=False)
-        return found | {name: mib for name, mib in allocator if not isnan(mib)}
+        allocator = {"mem_allocated_mib": self.timer.memory[0], "mem_reserved_mib": self.timer.memory[1]}
+        return found | {name: mib for name, mib in allocator.items() if not isnan(mib)}
+
+    # The end
 
     def _watch(self) -> float:
-        if self._instruments.stacks.fit_has_ended():  # fastai gives no sign when some of its callbacks raise
+        # fastai gives no sign when some of its callbacks raise, but its fit leaves the stack.
+        if self._instruments.stacks.fit_has_ended() or self.is_abandoned():
             self.finish()
-        return 1.0
+        return WATCH_EVERY_S
+
+    def finish_if_open_ended(self) -> None:
+        if self.has_no_end():
+            self.finish()
 
     def finish(self, error: BaseException | None = None) -> None:
         if os.getpid() != self._pid or not self._finishing.acquire(blocking=False):
             return
-        atexit.unregister(self.finish)
-        faults, fit = self.fit.faults, self.fit
+        self._passes = {}
         while self.cleanups:
-            with contained(faults, "cleaning up"):
+            with contained(self.fit.faults, "cleaning up"):
                 self.cleanups.pop()()
-        self.model = None
-        if not self.started and isinstance(error, Exception) and (message := self._check(None)):
+        if not self._started and isinstance(error, Exception) and (message := self._check(None)):
             preflight.warn(message)
+        atexit.unregister(self.finish)
+        self._stop_recording(error)
+        self._gather_and_save(error)
+        self._history.forget_results()
+        self._show_report(error)
+        if self._exchange and isinstance(error, Exception):
+            self._exchange.leave_after_failure()
+
+    def _stop_recording(self, error: BaseException | None) -> None:
         try:
-            with contained(faults, "finishing the record"):
-                fit = self.recording.fit = self._instruments.finish(error)
-                fit.faults = faults
+            with contained(self.fit.faults, "finishing the record"):
+                self.recording.fit = self._instruments.finish(error)
+                self.recording.fit.faults = self.fit.faults
         finally:
             self._history.running = None
             for ticker in self._tickers:
                 ticker.stop(1)
+
+    def _gather_and_save(self, error: BaseException | None) -> None:
         if self._exchange:
-            with contained(faults, "gathering the other ranks"):
+            with contained(self.fit.faults, "gathering the other ranks"):
                 self._exchange.finish(self.recording, failed=error is not None)
-        self._begin_saving(lambda: fit)  # a fit that never started is recorded too
+        self._begin_saving(lambda: self.recording.fit)  # a fit that never started is recorded too
         if self._autosave:
             self._autosave.finish()
-        speaks = fit.rank == 0 or type(error).__name__ == "OutOfMemoryError"  # rank 0 may be stuck in a collective
-        if self._settings.verbose and speaks and not isinstance(error, CPUFallbackError):
-            with contained(faults, "the report"):
-                console.show(report_on(self._history.data()))
-                if fit.rank == 0 and self.recording.step_count and (not self._autosave or self._autosave.failed):
-                    console.say(EXPORT_HINT)
-        if self._exchange and isinstance(error, Exception):
-            self._exchange.leave_after_failure()
+
+    def _show_report(self, error: BaseException | None) -> None:
+        leads = self.fit.rank == 0
+        out_of_memory = type(error).__name__ == "OutOfMemoryError"  # rank 0 may be stuck in a collective then
+        if not self._settings.verbose or not (leads or out_of_memory) or isinstance(error, CPUFallbackError):
+            return
+        with contained(self.fit.faults, "the report"):
+            if report := self._history.latest_report():
+                console.show(report)
+            saved = self._autosave and not self._autosave.failed
+            if leads and self.recording.step_count and not saved:
+                console.say(EXPORT_HINT)

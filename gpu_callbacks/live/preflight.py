@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 import warnings
+from typing import TYPE_CHECKING
 
-from gpu_callbacks.analysis.rules.cpu import why_no_gpu
+from gpu_callbacks.analysis.wheels import has_kernels
 from gpu_callbacks.model.containment import log
 from gpu_callbacks.model.errors import CPUFallbackWarning, InputError
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.ids import matches
-from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
 from gpu_callbacks.record.machine import describe_machine, probe_cuda
-from gpu_callbacks.render.report import Report, report_on
+
+if TYPE_CHECKING:
+    from gpu_callbacks.render.report import Report
 
 
 def fallback_message(fit: Fit) -> str | None:
+    if "cpu" in fit.ignore or _plainly_works(fit):
+        return None
+    from gpu_callbacks.analysis.rules.cpu import why_no_gpu  # it imports pandas, which a sound fit need not wait for
+
     finding = why_no_gpu(fit)
     if finding is None or matches(finding.id, fit.ignore):
         return None
     return f"[{finding.id}] {finding.title}. {finding.detail}\nFix: {finding.fix}"
+
+
+def _plainly_works(fit: Fit) -> bool:
+    """There is a GPU that this PyTorch can run on, and no model was seen on the CPU."""
+    cuda = fit.cuda
+    if cuda is None or fit.device == "cpu" or not (cuda.device_count or cuda.other_gpu):
+        return False
+    return cuda.capability is None or has_kernels(cuda.arch_list, cuda.capability)
 
 
 def warn(message: str) -> None:
@@ -30,6 +44,10 @@ def warn(message: str) -> None:
 
 
 def check_interpreter() -> Report:
+    from gpu_callbacks.analysis.rules.cpu import why_no_gpu
+    from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
+    from gpu_callbacks.render.report import report_on
+
     try:
         import torch
     except (ImportError, OSError) as error:

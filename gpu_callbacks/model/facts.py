@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+NVML_LAG_S = 0.1  # a reading of utilisation describes a period that ended about this long ago
+
 
 @dataclass
 class Gpu:

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from gpu_callbacks.model.epochs import Arrays, EpochTally
 from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.facts import NVML_LAG_S as NVML_LAG_S
 from gpu_callbacks.model.facts import Fit
 
 Floats = NDArray[np.float64]
 
-NVML_LAG_S = 0.1  # a reading of utilisation describes a period that ended about this long ago
 INT: Final = "int64"
 MAYBE_INT: Final = "Int64"
 FLOAT: Final = "float64"

@@ -4,23 +4,48 @@ from __future__ import annotations
 
 from array import array
 from collections import deque
+from itertools import chain
 from math import nan
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 MIB = 2**20
 MAX_PENDING = 4096  # steps that the host may run ahead before we stop marking them
+SHORT_STEP_S = 0.004  # two events and their reading would be 1% of a step this long
+MOST_SKIPPED = 15  # in a row, of the steps that are shorter
+
+
+class HostTimes(NamedTuple):
+    """A step on the host's clock."""
+
+    gap_ms: float  # from the end of the step before
+    step_ms: float
+
+
+class _Timed(NamedTuple):
+    """A step with events, which are None where they could not be recorded."""
+
+    start: Any
+    end: Any
+    host: HostTimes
+    skipped: list[HostTimes]  # the steps without events that came just before it
 
 
 class GpuClock:
-    """A CUDA event at each end of a step, read once the GPU has passed it."""
+    """A CUDA event at each end of a step, read once the GPU has passed it.
+
+    Events would be much of the cost of a very short step. So while steps are short and the GPU keeps up with them,
+    most get none, and share the time between the events on either side of them.
+    """
 
     def __init__(self, device: str, times: array[float]) -> None:
         self._device, self._times = device, times
         self._spare: list[Any] = []
-        self._pending: deque[tuple[Any, Any]] = deque()
+        self._pending: deque[_Timed] = deque()
+        self._skipped: list[HostTimes] = []
         self._start = self._last_end = None
+        self._keeps_up = self._skipping = False
         self.follow_stream()
 
     def follow_stream(self) -> None:
@@ -33,26 +58,67 @@ class GpuClock:
         event.record(self._stream)
         return event
 
-    def step_began(self) -> None:
-        self._start = self._mark()
+    def step_began(self, is_short: bool) -> bool:
+        """Whether this step gets events."""
+        self._skipping = is_short and self._keeps_up and len(self._skipped) < MOST_SKIPPED
+        self._start = None if self._skipping else self._mark()
+        return not self._skipping
 
-    def step_ended(self) -> None:
-        self._pending.append((self._start, self._mark()))
+    def step_ended(self, gap_s: float, step_s: float) -> None:
+        host = HostTimes(1000 * gap_s, 1000 * step_s)
+        if self._skipping:
+            self._skipped.append(host)
+            return
+        skipped, self._skipped = self._skipped, []
+        self._pending.append(_Timed(self._start, self._mark(), host, skipped))
         self._start = None
+        if skipped:
+            self.collect()
 
-    def collect(self) -> None:
-        """Append the gap before each finished step, and its length, in ms."""
+    def collect(self, last: bool = False) -> None:
+        """Append the gap before each finished step, and its length, in ms. `last`: no further step will come."""
         if torch.cuda.is_current_stream_capturing():
             return
-        while self._pending:
-            start, end = self._pending[0]
-            if (latest := end or start) and not latest.query():
-                return
-            self._pending.popleft()
-            before, self._last_end = self._last_end, end
-            gap = before.elapsed_time(start) if before and start else nan
-            self._times.extend((gap, start.elapsed_time(end) if start and end else nan))
-            self._spare += filter(None, (before, start))
+        while self._pending and _has_finished(self._pending[0]):
+            self._append(self._pending.popleft())
+        if len(self._pending) > 1:
+            self._keeps_up = False
+        if last and self._skipped and not self._pending and self._stream.query():
+            self._times.extend(chain.from_iterable(self._skipped))
+            self._skipped = []
+
+    def _append(self, timed: _Timed) -> None:
+        before, self._last_end = self._last_end, timed.end
+        gap_ms = before.elapsed_time(timed.start) if before and timed.start else nan
+        step_ms = timed.start.elapsed_time(timed.end) if timed.start and timed.end else nan
+        self._times.extend(share_out(gap_ms, timed.skipped, timed.host, step_ms))
+        self._keeps_up = step_ms < 1000 * SHORT_STEP_S
+        self._spare += filter(None, (before, timed.start))
+
+
+def _has_finished(timed: _Timed) -> bool:
+    latest = timed.end or timed.start
+    return latest is None or bool(latest.query())
+
+
+def share_out(between_ms: float, skipped: list[HostTimes], timed: HostTimes, timed_ms: float) -> list[float]:
+    """The gap and the length of each skipped step, and then of the timed one, on the GPU's clock.
+
+    `between_ms` ran from the last event before the skipped steps to the start of the timed one, which then took
+    `timed_ms`. The result adds up to those two.
+    """
+    if not skipped:
+        return [between_ms, timed_ms]
+    # The GPU worked on after the host had finished the timed step. We take it that it did so after each.
+    overhang_ms = timed_ms - timed.step_ms if timed_ms > timed.step_ms else 0.0
+    gaps = [max(0.0, host.gap_ms - overhang_ms) for host in (*skipped, timed)]
+    steps = [host.step_ms + overhang_ms for host in skipped]
+    estimate_ms = sum(gaps) + sum(steps)
+    if between_ms > estimate_ms:  # the GPU fell behind, which only its own work can cause
+        steps = [step + (between_ms - estimate_ms) / len(steps) for step in steps]
+    elif estimate_ms:
+        gaps, steps = ([part * between_ms / estimate_ms for part in parts] for parts in (gaps, steps))
+    return list(chain.from_iterable(zip(gaps, [*steps, timed_ms], strict=True)))
 
 
 def allocator_mib(device: str) -> tuple[float, float, float]:

@@ -7,7 +7,7 @@ import linecache
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from math import isnan
+from math import isnan, nan
 from types import FrameType
 from typing import Any
 
@@ -19,7 +19,7 @@ from gpu_callbacks.record.activity import StackReader
 from gpu_callbacks.record.background import Ticker
 from gpu_callbacks.record.gpus import PATIENCE_S, GpuReader
 from gpu_callbacks.record.host import Cores
-from gpu_callbacks.record.objects import describe_loader, describe_model, running_workers
+from gpu_callbacks.record.objects import batch_sizes_of, describe_loader, describe_model, running_workers
 from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.record.snapshot import Anchor
 from gpu_callbacks.record.stacks import StackSampler, Tally, make_site, name_callbacks
@@ -95,7 +95,7 @@ class Instruments:
             self._workers.adopt(running_workers(source))
         self._fit.loaders = {**self._fit.loaders, stage: loader}
         trainable_pct = describe_model(model, self._fit.model)
-        return Pass(stage, epoch, loader) if trainable_pct is None else Pass(stage, epoch, loader, trainable_pct)
+        return Pass(stage, epoch, loader, nan if trainable_pct is None else trainable_pct, batch_sizes_of(source))
 
     def _sample(self, fresh_processes: bool = False) -> float:
         began = self.recording.now()
@@ -135,10 +135,14 @@ class Instruments:
         return fit
 
     def finish(self, error: BaseException | None) -> Fit:
+        on_training_thread = threading.current_thread() is self._thread
+        if on_training_thread and error is None:
+            with contained(self._fit.faults, "recording steps"):
+                self.timer.end_step()  # of an iterator that the program still holds
         wall_s = round(self.recording.now(), 4)
         try:
-            if threading.current_thread() is self._thread and "CUDA error" not in str(error):
-                self.timer.read_gpu()
+            if on_training_thread and "CUDA error" not in str(error):
+                self.timer.read_gpu(last=True)
             if error is not None:
                 allocated, reserved = (None if isnan(mib) else round(mib, 1) for mib in self.timer.memory[:2])
                 message = " ".join(str(error).split())[:1000]

@@ -1,16 +1,20 @@
-"""Read the user's model, loader and batches, changing nothing."""
+"""Read the user's model and loaders, changing nothing."""
 
 from __future__ import annotations
 
 import inspect
 import multiprocessing
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sized
+from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from gpu_callbacks.model.facts import Loader, Model
+from gpu_callbacks.record.batches import BatchSizes
+
+MOST_LOADERS = 8  # of a collection
 
 
 def device_of(model: Any) -> str | None:
@@ -52,15 +56,16 @@ def _uses_tf32() -> bool:
     return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
 
 
-def loaders_in(source: Any) -> list[Any]:
+def loaders_in(source: Any, depth: int = 5) -> list[Any]:
     """The loaders in whatever a framework iterates: one, a wrapper of one, or a collection."""
-    if isinstance(source, Mapping):
-        source = list(source.values())
-    if isinstance(source, list | tuple):
-        return [loader for item in source[:8] for loader in loaders_in(item)]
+    if not depth:  # a list may also hold the batches themselves
+        return []
+    if isinstance(source, Mapping | list | tuple):
+        items = islice(source.values(), MOST_LOADERS) if isinstance(source, Mapping) else source[:MOST_LOADERS]
+        return [loader for item in items for loader in loaders_in(item, depth - 1)]
     fields = getattr(source, "__dict__", {})
     for name in ("dl", "iterable", "base_dataloader", "_dataloader"):  # DistributedDL, tqdm, accelerate, Fabric
-        if name in fields and (inner := loaders_in(fields[name])):
+        if name in fields and (inner := loaders_in(fields[name], depth - 1)):
             return inner
     return [source] if isinstance(source, DataLoader) or "fake_l" in fields else []
 
@@ -126,32 +131,20 @@ def running_workers(source: Any) -> list[int]:
     return [worker.pid for iterator in iterators for worker in getattr(iterator, "_workers", ())]
 
 
-def tensors_in(batch: Any, depth: int = 3) -> Iterator[torch.Tensor]:
-    if isinstance(batch, torch.Tensor):
-        yield batch
-    elif depth and isinstance(batch, list | tuple | Mapping):
-        for item in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from tensors_in(item, depth - 1)
+def batch_sizes_of(source: Any) -> BatchSizes:
+    """With what the loaders say of their own batches."""
+    loaders = loaders_in(source)
+    sizes = {_samples_per_batch(one) if isinstance(one, DataLoader) else one.bs for one in loaders}
+    size = sizes.pop() if len(sizes) == 1 else None
+    return BatchSizes(size, _samples_per_pass(loaders[0]) if len(loaders) == 1 else None)
 
 
-def batch_size(batch: Any) -> float:
-    first = batch[0] if type(batch) in (list, tuple) and batch else None
-    tensor = first if isinstance(first, torch.Tensor) else next(tensors_in(batch), None)
-    if tensor is None or (tensor.is_nested if type(tensor) is torch.Tensor else False):
-        return float("nan")
-    with torch._C.DisableTorchFunctionSubclass():  # fastai's tensors would spend tens of microseconds on .shape
-        shape = tensor.shape
-    return shape[0] if shape else float("nan")
-
-
-def describe_batch(batch: Any, loader: Loader) -> None:
-    dense = [tensor for tensor in tensors_in(batch) if tensor.layout == torch.strided]
-    on_host = [tensor for tensor in dense if tensor.device.type == "cpu"]
-    on_gpu = [tensor for tensor in dense if tensor.device.type not in ("cpu", "meta")]
-    if on_gpu:
-        loader.batch_gpu_mib = round(sum(tensor.nbytes for tensor in on_gpu) / 2**20, 3)
-    if on_host:
-        largest = max(on_host, key=lambda tensor: tensor.nbytes)
-        loader.batch_mib = round(sum(tensor.nbytes for tensor in on_host) / 2**20, 3)
-        loader.batch_dtype = str(largest.dtype).removeprefix("torch.")
-        loader.batch_pinned = largest.is_pinned() if torch.cuda.is_initialized() else None
+def _samples_per_pass(loader: Any) -> int | None:
+    """Only of torch's own batching, whose every batch but the last is full."""
+    batches = loader.batch_sampler if isinstance(loader, DataLoader) else None
+    if type(batches) is not BatchSampler or not isinstance(batches.sampler, Sized):
+        return None
+    try:
+        return len(batches.sampler)
+    except (TypeError, NotImplementedError):  # a dataset need not have a length
+        return None

@@ -9,6 +9,7 @@ from dataclasses import replace
 import psutil
 
 from gpu_callbacks.model.facts import Command, Cuda, Failure, Fit
+from gpu_callbacks.model.visible import hides_every_gpu
 from gpu_callbacks.record.background import Call
 from gpu_callbacks.record.machine import PROBE_TIMEOUT_S, describe_machine, has_nvidia_card
 from gpu_callbacks.record.nvml import Card, Nvml, Reading
@@ -81,7 +82,8 @@ class Outside:
             if len(others) < len(listed) and card.index not in self._command.gpus:
                 self._command.gpus = sorted([*self._command.gpus, card.index])
         risen = (reading.mem_used_mib or 0) - (self._first[card.index].mem_used_mib or 0)
-        self._unexplained |= listed is None or (risen > CONTEXT_MIB and not listed)  # WSL2 lists no process
+        if listed is None or (risen > CONTEXT_MIB and not listed):  # WSL2 lists no process
+            self._unexplained = True
         return reading
 
     def _is_stranger(self, pid: int) -> bool:
@@ -111,11 +113,9 @@ class Outside:
 
     def _cuda(self) -> Cuda:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        first = (visible or "").split(",")[0].strip()
-        shown = (
-            visible is None or first.startswith(("GPU-", "MIG-")) or (first.isdigit() and int(first) < len(self._cards))
-        )
-        hardware = bool(self._cards) or has_nvidia_card()
         return Cuda(
-            len(self._cards) * shown, nvml_error=self._nvml_error, visible_devices=visible, nvidia_hardware=hardware
+            device_count=0 if hides_every_gpu(visible, len(self._cards)) else len(self._cards),
+            nvml_error=self._nvml_error,
+            visible_devices=visible,
+            nvidia_hardware=bool(self._cards) or has_nvidia_card(),
         )

@@ -1,29 +1,35 @@
-"""One fit's raw numbers, packed in arrays, and the tables made from them."""
+"""One fit's raw numbers, packed in arrays."""
 
 from __future__ import annotations
 
 import copy
-import sys
 import time
 from array import array
 from bisect import bisect_left
 from collections.abc import Mapping
 from math import inf, nan
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 
 from gpu_callbacks.model.facts import Fit
-from gpu_callbacks.model.tables import NVML_LAG_S, SAMPLE_COLUMNS, STEP_COLUMNS, Floats, RunData, mean_over, table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from gpu_callbacks.model.tables import Floats, RunData
 
 STEP_FIELDS = (
     *("valid", "epoch", "step", "batch", "time_s", "fetch_s", "host_s", "other_s", "batch_size", "trainable_pct"),
     *("num_workers", "fetch_cpu_s", "fetch_queued_s", "mem_allocated_mib", "mem_reserved_mib"),
 )
-SAMPLE_FIELDS = tuple(name for name in SAMPLE_COLUMNS if name not in ("fit", "rank"))
-# Windows counts CPU time in ticks. There a step's share may pass 100%, so that the mean over steps is right.
-CPU_TICK_S = 1 / 64 if sys.platform == "win32" else 0.0
+SAMPLE_FIELDS = (
+    *("time_s", "gpu", "gpu_util_pct", "mem_used_mib", "mem_total_mib", "power_w", "temperature_c", "clock_mhz"),
+    *("throttle_bits", "other_processes", "other_mem_mib", "cpu_pct", "loader_cpu_pct", "loader_runqueue_pct"),
+)
+GPU_TIMING = "step timing on the GPU"  # the part that has failed, if `gpu_times` has stopped growing
 SETTLED_AFTER_S = 1.0  # a step's row takes nothing from samples later than this, so it can be written for good
+OLDEST_SAMPLE_S = 60.0  # nor from samples that are this much older than the step
 
 
 def _columns(rows: array[float], fields: tuple[str, ...], start: int, stop: int | None) -> dict[str, Floats]:
@@ -63,7 +69,7 @@ class Recording:
         width, column = len(STEP_FIELDS), STEP_FIELDS.index("time_s")
         limit = self.now() - SETTLED_AFTER_S - 0.1
         old = bisect_left(range(self.step_count), limit, key=lambda row: self.step_rows[row * width + column])
-        timed_on_gpu = self.fit.on_cuda and "step timing on the GPU" not in self.fit.faults
+        timed_on_gpu = self.fit.on_cuda and GPU_TIMING not in self.fit.faults
         return min(old, len(self.gpu_times) // 2) if timed_on_gpu else old
 
     def latest(self, steps: int) -> Recording:
@@ -85,60 +91,23 @@ class Recording:
         own = np.isnan(samples["gpu"]) | (samples["gpu"] == self.fit.gpu)
         return {name: values[own] for name, values in samples.items()}
 
+    # The tables. Only these import pandas, so that a fit need not wait for it to start.
+
     def data(self) -> RunData:
+        from gpu_callbacks.model.tables import RunData
+
         return RunData([self.fit], self.steps(), self.samples())
 
     def samples(self, start: int = 0, stop: int | None = None) -> pd.DataFrame:
-        values = {
-            name: column.round(3) for name, column in _columns(self.sample_rows, SAMPLE_FIELDS, start, stop).items()
-        }
-        return table(SAMPLE_COLUMNS, {**values, "fit": self.fit.fit, "rank": self.fit.rank})
+        from gpu_callbacks.record.frames import sample_frame
+
+        return sample_frame(self.fit, _columns(self.sample_rows, SAMPLE_FIELDS, start, stop))
 
     def steps(self, start: int = 0, stop: int | None = None) -> pd.DataFrame:
-        raw = _columns(self.step_rows, STEP_FIELDS, start, stop)
-        if not (count := len(raw["time_s"])):
-            return table(STEP_COLUMNS)
-        timed = _columns(self.gpu_times, ("gap", "step"), start, start + count)
-        gap, on_gpu = (np.append(times, np.full(count - len(times), nan)) for times in timed.values())
-        fetch = np.where(raw["fetch_s"] > 0, raw["fetch_s"], nan)
-        cpu, queued = (
-            100 * np.clip(raw[name], 0, fetch + CPU_TICK_S) / fetch for name in ("fetch_cpu_s", "fetch_queued_s")
-        )
-        sampled = self._sampled(raw["time_s"] - raw["fetch_s"] - raw["host_s"] - raw["other_s"], raw["time_s"])
-        for name, in_this_thread in (("loader_cpu_pct", cpu), ("loader_runqueue_pct", queued)):
-            sampled[name] = np.where(raw["num_workers"] > 0, np.where(raw["valid"], nan, sampled[name]), in_this_thread)
-        numbers = {
-            **raw,
-            **sampled,
-            "data_ms": raw["fetch_s"] * 1000,
-            "host_ms": raw["host_s"] * 1000,
-            "other_ms": np.maximum(raw["other_s"], 0) * 1000,
-            "compute_ms": np.where(np.isnan(on_gpu), raw["host_s"] * 1000, on_gpu),
-            "gap_ms": gap,
-            "wait_cpu_pct": cpu,
-        }
-        milliseconds = ((raw["time_s"] + (self.fit.started or 0)) * 1000).astype("datetime64[ms]")
-        return table(
-            STEP_COLUMNS,
-            {
-                **{name: values.round(4) for name, values in numbers.items() if name in STEP_COLUMNS},
-                "stage": pd.Series(np.array(["train", "valid"], object)[raw["valid"].astype(int)], dtype=object),
-                "timestamp": pd.Series(np.datetime_as_string(milliseconds, timezone="UTC"), dtype=object),
-                "fit": self.fit.fit,
-                "rank": self.fit.rank,
-                "device": self.fit.device,
-                "cores": self.fit.machine.cores,
-            },
-        )
+        from gpu_callbacks.record.frames import step_frame
 
-    def _sampled(self, begins: Floats, ends: Floats) -> dict[str, Floats]:
-        """The samples' values over each step."""
-        samples = self.own_samples(begins[0] - 60)
-        names = ("gpu_util_pct", "mem_used_mib", "mem_total_mib", "cpu_pct", "loader_cpu_pct", "loader_runqueue_pct")
-        found = {}
-        for name in names:
-            known = ~np.isnan(samples[name])
-            lag = NVML_LAG_S if name == "gpu_util_pct" else 0
-            times, values = samples["time_s"][known] - lag, samples[name][known]
-            found[name] = mean_over(begins, ends, times, values, SETTLED_AFTER_S - lag).round(1)
-        return found
+        raw = _columns(self.step_rows, STEP_FIELDS, start, stop)
+        count = len(raw["time_s"])
+        on_gpu = _columns(self.gpu_times, ("gap_ms", "step_ms"), start, start + count)
+        began_s = raw["time_s"][0] - raw["fetch_s"][0] - raw["host_s"][0] - raw["other_s"][0] if count else inf
+        return step_frame(self.fit, raw, on_gpu, self.own_samples(began_s - OLDEST_SAMPLE_S), SETTLED_AFTER_S)

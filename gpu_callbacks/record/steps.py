@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from math import isnan, nan
 from time import perf_counter, thread_time
 from typing import Any
 
 from gpu_callbacks.model.containment import tell
 from gpu_callbacks.model.facts import Fit, Loader
-from gpu_callbacks.record.device import GpuClock, allocator_mib
-from gpu_callbacks.record.objects import batch_size, describe_batch
-from gpu_callbacks.record.recording import Recording
+from gpu_callbacks.record.batches import BatchSizes, describe_batch
+from gpu_callbacks.record.device import SHORT_STEP_S, GpuClock, allocator_mib
+from gpu_callbacks.record.recording import GPU_TIMING, Recording
 from gpu_callbacks.record.schedstat import RunQueue
 
 READ_GPU_EVERY_S = 0.02  # memory and finished events; shorter steps share a reading
 SHORT_FETCH_S = 0.001  # after a fetch this short, reading the run queue is not worth its cost
+STEPS_IN_MEAN = 8
 
 
 @dataclass(slots=True)
@@ -26,6 +28,7 @@ class Pass:
     epoch: int
     loader: Loader
     trainable_pct: float = nan
+    sizes: BatchSizes = field(default_factory=BatchSizes)
     batch: int = 0
 
 
@@ -35,14 +38,19 @@ class StepTimer:
         self._fit: Fit = recording.fit
         self._clock: GpuClock | None = None
         self._runqueue = RunQueue()
-        self._open: Pass | None = None
+        self._open: Pass | None = None  # the pass whose step is running
         self._last_end = self._began = self._read_at = recording.origin
-        self._fetch_s = self._fetch_cpu = self._fetch_queued = self._size = nan
-        self._cpu_mark = self._queued_mark = self._peak_before = nan
+        self._size: float | None = None  # known once the step's first batch has come
+        self._has_events = True  # whether the running step is timed on the GPU
+        self._peak_before = nan
+        # A step's wait for data may come in pieces: `iter()`, a fetch that failed, a batch from each of two loaders.
+        self._fetch_s = self._fetch_cpu_s = self._fetch_queued_s = 0.0
+        self._cpu_mark = self._queued_mark = self._last_fetch_s = nan
         self.counts = {"train": 0, "valid": 0}
         self.step_s = 0.0  # a running mean
-        self.memory = (nan, nan, nan)
+        self.memory = (nan, nan, nan)  # as `allocator_mib` gives it
         self.fetching_since: float | None = None
+        self.on_first_batch: Callable[[], None] = lambda: None
         self.stage, self.phase = "train", "between"  # the stack sampler reads these
 
     def use_device(self, device: str) -> None:
@@ -57,52 +65,67 @@ class StepTimer:
         return self._open is not None
 
     def pass_began(self, stage: str) -> None:
-        if self._open:
-            self.step_ended(self._open)
+        self.end_step()
         self.stage = stage
         if self._clock:
             self._clock.follow_stream()
 
     def fetch_began(self, current: Pass) -> None:
-        if self._open:
-            self.step_ended(self._open)
         if self.fetching_since is None:
             self.stage, self.phase = current.stage, "fetch"
             self.fetching_since = perf_counter()
             self._cpu_mark = thread_time()
-            self._queued_mark = nan if self._fetch_s < SHORT_FETCH_S and current.batch else self._runqueue.seconds()
+            is_short = self._last_fetch_s < SHORT_FETCH_S and current.batch
+            self._queued_mark = nan if is_short else self._runqueue.seconds()
+
+    def fetch_paused(self) -> None:
+        if self.fetching_since is not None:
+            self._fetch_s += perf_counter() - self.fetching_since
+            self._fetch_cpu_s += thread_time() - self._cpu_mark
+            self._fetch_queued_s += nan if isnan(self._queued_mark) else self._runqueue.seconds() - self._queued_mark
+            self.fetching_since, self.phase = None, "between"
 
     def step_began(self, current: Pass, batch: Any) -> None:
+        self.fetch_paused()
         self._began = now = perf_counter()
-        self._fetch_s = now - (self.fetching_since or now)
-        self._fetch_cpu = thread_time() - self._cpu_mark
-        self._fetch_queued = nan if isnan(self._queued_mark) else self._runqueue.seconds() - self._queued_mark
-        self._cpu_mark = self._queued_mark = nan
-        self.fetching_since, self._open = None, current
-        self.stage, self.phase = current.stage, "step"
-        if self._clock:
+        self._open, self.stage, self.phase = current, current.stage, "step"
+        if clock := self._clock:
             try:
-                self._clock.step_began()
+                is_short = self.step_s < SHORT_STEP_S and now - self._last_end < SHORT_STEP_S and current.batch > 0
+                self._has_events = clock.step_began(is_short)
             except Exception as error:
                 self._drop_clock(error)
-        self._size = batch_size(batch)
-        if not self.counts[current.stage]:
-            describe_batch(batch, current.loader)
+        if self._size is None:
+            self._size = nan
+            self._read_batch(current, batch)
 
-    def step_ended(self, current: Pass) -> None:
-        if self._open is not current:
+    def _read_batch(self, current: Pass, batch: Any) -> None:
+        if not current.batch:
+            self.on_first_batch()
+        try:
+            self._size = current.sizes.of(batch, current.batch)
+            if not self.counts[current.stage]:
+                describe_batch(batch, current.loader)
+        except Exception as error:  # a batch may be of any class
+            tell(self._fit.faults, "reading a batch", error)
+
+    def step_put_off(self) -> None:
+        self._open, self.phase = None, "between"
+
+    def end_step(self) -> None:
+        if (current := self._open) is None:
             return
         now = perf_counter()
         self._open, self.phase = None, "between"
-        if self._clock:
+        if clock := self._clock:
             try:
-                self._clock.step_ended()
+                clock.step_ended(self._began - self._last_end, now - self._began)
             except Exception as error:
                 self._drop_clock(error)
-        stage, workers = current.stage, current.loader.num_workers
-        if now - self._read_at > READ_GPU_EVERY_S or not current.batch:
+        if self._has_events and (now - self._read_at > READ_GPU_EVERY_S or not current.batch):
             self._read_at = now
             self.read_gpu()
+        stage, workers = current.stage, current.loader.num_workers
         self._recording.step_rows.extend(  # in the order of recording.STEP_FIELDS
             (
                 stage == "valid",
@@ -113,32 +136,39 @@ class StepTimer:
                 self._fetch_s,
                 now - self._began,
                 self._began - self._fetch_s - self._last_end,
-                self._size,
+                nan if self._size is None else self._size,
                 current.trainable_pct,
                 nan if workers is None else workers,
-                self._fetch_cpu,
-                self._fetch_queued,
+                self._fetch_cpu_s,
+                self._fetch_queued_s,
                 self.memory[0],
                 self.memory[1],
             )
         )
-        self.step_s += (now - self._last_end - self.step_s) / 8
-        self._last_end = now
+        self.step_s += (now - self._last_end - self.step_s) / STEPS_IN_MEAN
+        self._last_end, self._last_fetch_s = now, self._fetch_s
+        self._forget_fetch()
         self.counts[stage] += 1
         current.batch += 1
 
-    def pass_ended(self, current: Pass) -> None:
-        self.step_ended(current)
-        if self.fetching_since is not None:
-            current.loader.shutdown_s += perf_counter() - self.fetching_since
-            self.fetching_since, self.phase, self._cpu_mark = None, "between", nan
+    def _forget_fetch(self) -> None:
+        self._fetch_s = self._fetch_cpu_s = self._fetch_queued_s = 0.0
+        self._size = None
 
-    def read_gpu(self) -> None:
-        if self._fit.device in (None, "cpu") or "step timing on the GPU" in self._fit.faults:
+    def pass_ended(self, current: Pass) -> None:
+        if self._open is current:
+            self.end_step()
+        if self._open is None:
+            self.fetch_paused()
+            current.loader.shutdown_s += self._fetch_s
+            self._forget_fetch()
+
+    def read_gpu(self, last: bool = False) -> None:
+        if self._fit.device in (None, "cpu") or GPU_TIMING in self._fit.faults:
             return
         try:
             if self._clock:
-                self._clock.collect()
+                self._clock.collect(last)
             self.memory = _, reserved, peak = allocator_mib(self._fit.device or "")
         except Exception as error:
             self._drop_clock(error)
@@ -148,8 +178,9 @@ class StepTimer:
 
     def _drop_clock(self, error: Exception) -> None:
         self._clock, self.memory = None, (nan, nan, nan)
-        tell(self._fit.faults, "step timing on the GPU", error)
+        tell(self._fit.faults, GPU_TIMING, error)
 
     def close(self) -> None:
         self._clock = self._open = self.fetching_since = None
+        self.on_first_batch = lambda: None
         self._runqueue.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from gpu_callbacks.analysis.diagnose import diagnose
 from gpu_callbacks.model.report import Diagnosis
@@ -18,6 +19,10 @@ class Report(Diagnosis):
         return report_text(self)
 
     __repr__ = __str__
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A report that an earlier release pickled lacks the newer fields."""
+        vars(self).update(vars(Report(state["verdict"])), **state)
 
     def _repr_html_(self) -> str:
         from gpu_callbacks.render.html import report_html  # Jinja2 is slow to import

@@ -11,7 +11,10 @@ from gpu_callbacks.analysis.wheels import LEAST_DRIVER, PICKER, has_kernels, ins
 from gpu_callbacks.model.facts import Cuda, Fit
 from gpu_callbacks.model.ids import FINDING_IDS
 from gpu_callbacks.model.report import Finding
+from gpu_callbacks.model.units import duration
+from gpu_callbacks.model.visible import UUID_PREFIXES, hides_every_gpu
 
+START_UP_S = 30.0  # a program may take this long over its imports and its data before it touches a GPU
 _SWITCHES = {
     "Colab": "Choose Runtime > Change runtime type > T4 GPU, then run the notebook again",
     "Kaggle": "Choose Settings > Accelerator > GPU, then run the notebook again",
@@ -31,6 +34,9 @@ def not_on_a_gpu(fit: Timeline) -> Finding | None:
     failure = fit.fit.faults.get("the check for a CPU fallback")
     cuda = need(fit.fit.cuda, f"the check failed: {failure}" if failure else "the file does not describe the machine")
     finding = why_no_gpu(fit.fit)
+    if finding is None and fit.fit.failure and _failed_in_start_up(fit.fit):
+        ending = f"{fit.fit.failure.type} after {duration(fit.fit.wall_s or 0)}"
+        raise Unknown(f"the command ended with {ending}, before it was seen on a GPU: see its own output")
     if finding is None and fit.fit.device == "cpu" and not cuda.model_seen:
         raise Unknown("no GPU was seen in use: pass model= to track() to check the model's device")
     return finding
@@ -46,6 +52,11 @@ def why_no_gpu(fit: Fit) -> Finding | None:
     return (
         next(filter(None, (cause(fit, cuda) for cause in causes)), None) or _no_start(fit, cuda) or _no_gpu(fit, cuda)
     )
+
+
+def _failed_in_start_up(fit: Fit) -> bool:
+    """Whether a watched command failed too soon to show which device it would have used."""
+    return bool(fit.command and not fit.command.gpus and fit.failure and (fit.wall_s or 0) < START_UP_S)
 
 
 def _cards(fit: Fit) -> str:
@@ -164,10 +175,10 @@ def _old_driver(fit: Fit, cuda: Cuda) -> Finding | None:
 
 
 def _hidden(fit: Fit, cuda: Cuda) -> Finding | None:
-    if cuda.visible_devices is None or not cuda.nvidia_hardware:
-        return None
-    first = cuda.visible_devices.split(",")[0].strip()
-    if first.isdigit() and int(first) < max(1, len(fit.machine.gpus)):
+    # A UUID that CUDA did not find, where NVML has cards, hides them as well as a wrong number does.
+    names_a_uuid = (cuda.visible_devices or "").strip().startswith(UUID_PREFIXES) and fit.command is None
+    cards = max(1, len(fit.machine.gpus))
+    if not (cuda.nvidia_hardware and (names_a_uuid or hides_every_gpu(cuda.visible_devices, cards))):
         return None
     unset = "Remove-Item Env:CUDA_VISIBLE_DEVICES" if fit.machine.system == "Windows" else "unset CUDA_VISIBLE_DEVICES"
     in_notebook = "Restart the kernel, and before importing torch run\n%env CUDA_VISIBLE_DEVICES=0"
@@ -207,7 +218,7 @@ def _unsupported(fit: Fit, cuda: Cuda) -> Finding | None:
 
 
 def _not_selected(fit: Fit, cuda: Cuda) -> Finding | None:
-    if fit.device != "cpu" or not cuda.model_seen:
+    if fit.device != "cpu" or not cuda.model_seen or _failed_in_start_up(fit):
         return None
     device = cuda.other_gpu if cuda.other_gpu in ("mps", "xpu") else "cuda"
     fixes = {

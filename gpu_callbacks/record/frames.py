@@ -1,0 +1,95 @@
+"""Make the tables of steps and samples from a recording's raw columns."""
+
+from __future__ import annotations
+
+import sys
+from math import nan
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from gpu_callbacks.model.facts import NVML_LAG_S, Fit
+from gpu_callbacks.model.tables import MAYBE_INT, SAMPLE_COLUMNS, STEP_COLUMNS, TEXT, Floats, mean_over, table
+
+Columns = dict[str, Floats]
+# Windows counts CPU time in ticks. There a step's share may pass 100%, so that the mean over steps is right.
+CPU_TICK_S = 1 / 64 if sys.platform == "win32" else 0.0
+_SAMPLED = ("gpu_util_pct", "mem_used_mib", "mem_total_mib", "cpu_pct", "loader_cpu_pct", "loader_runqueue_pct")
+
+
+def sample_frame(fit: Fit, raw: Columns) -> pd.DataFrame:
+    values = {name: column.round(3) for name, column in raw.items()}
+    return _frame(SAMPLE_COLUMNS, {**values, "fit": fit.fit, "rank": fit.rank}, len(raw["time_s"]))
+
+
+def step_frame(fit: Fit, raw: Columns, on_gpu: Columns, samples: Columns, reach_s: float) -> pd.DataFrame:
+    """`on_gpu` lacks the steps that the GPU has not finished. A step takes no sample over `reach_s` after it."""
+    if not (count := len(raw["time_s"])):
+        return table(STEP_COLUMNS)
+    gap_ms, step_ms = (np.append(times, np.full(count - len(times), nan)) for times in on_gpu.values())
+    numbers = {
+        **raw,
+        **_sampled(raw, samples, reach_s),
+        "data_ms": raw["fetch_s"] * 1000,
+        "host_ms": raw["host_s"] * 1000,
+        "other_ms": np.maximum(raw["other_s"], 0) * 1000,
+        "compute_ms": np.where(np.isnan(step_ms), raw["host_s"] * 1000, step_ms),
+        "gap_ms": gap_ms,
+        "wait_cpu_pct": _share_of_fetch(raw, "fetch_cpu_s"),
+    }
+    # With no workers, the loader runs in the training thread. Only the training loader's workers are sampled.
+    for name, own_time in (("loader_cpu_pct", "fetch_cpu_s"), ("loader_runqueue_pct", "fetch_queued_s")):
+        in_workers = np.where(raw["valid"], nan, numbers[name])
+        numbers[name] = np.where(raw["num_workers"] > 0, in_workers, _share_of_fetch(raw, own_time))
+    ended = ((raw["time_s"] + (fit.started or 0)) * 1000).astype("datetime64[ms]")
+    values = {
+        **{name: column.round(4) for name, column in numbers.items() if name in STEP_COLUMNS},
+        "stage": np.array(["train", "valid"], object)[raw["valid"].astype(int)],
+        "timestamp": np.datetime_as_string(ended, timezone="UTC"),
+        "fit": fit.fit,
+        "rank": fit.rank,
+        "device": fit.device,
+        "cores": fit.machine.cores,
+    }
+    return _frame(STEP_COLUMNS, values, count)
+
+
+def _share_of_fetch(raw: Columns, name: str) -> Floats:
+    fetch_s = np.where(raw["fetch_s"] > 0, raw["fetch_s"], nan)
+    return np.asarray(100 * np.clip(raw[name], 0, fetch_s + CPU_TICK_S) / fetch_s)
+
+
+def _sampled(raw: Columns, samples: Columns, reach_s: float) -> Columns:
+    """The samples' values over each step."""
+    ends = raw["time_s"]
+    begins = ends - raw["fetch_s"] - raw["host_s"] - raw["other_s"]
+    found = {}
+    for name in _SAMPLED:
+        known = ~np.isnan(samples[name])
+        lag = NVML_LAG_S if name == "gpu_util_pct" else 0
+        times, values = samples["time_s"][known] - lag, samples[name][known]
+        found[name] = mean_over(begins, ends, times, values, reach_s - lag).round(1)
+    return found
+
+
+def _frame(kinds: dict[str, str], values: dict[str, Any], count: int) -> pd.DataFrame:
+    """What `table` would give. Each column gets its type in NumPy, which takes a tenth of the time."""
+    index = pd.RangeIndex(count)
+    columns: dict[str, Any] = {}
+    for name, kind in kinds.items():
+        column = values[name] if isinstance(values[name], np.ndarray) else _repeated(values[name], kind, count)
+        if kind == MAYBE_INT:
+            unknown = np.isnan(column)
+            columns[name] = pd.arrays.IntegerArray(np.where(unknown, 0, column).astype(np.int64), unknown)
+        elif kind == TEXT:
+            columns[name] = pd.Series(column.astype(object, copy=False), index, dtype=object)
+        else:
+            columns[name] = column.astype(kind, copy=False)
+    return pd.DataFrame(columns, index)
+
+
+def _repeated(value: Any, kind: str, count: int) -> Any:
+    column = np.empty(count, object if kind == TEXT else float)
+    column.fill(value)  # np.full would make a new string for each row
+    return column
