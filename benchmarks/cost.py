@@ -1,10 +1,11 @@
-"""What a monitor adds to a near-empty step: python benchmarks/cost.py [--turns N] [--out FOLDER] [--traceml COMMAND]
+"""What a monitor adds to a step: python benchmarks/cost.py [--turns N] [--only CASE ...] [--out FOLDER]
 
 Short fits take turns in one process, because the machine's speed drifts between processes by more than we cost.
 """
 
 import argparse
 import contextlib
+import functools
 import gc
 import io
 import json
@@ -20,22 +21,33 @@ from pathlib import Path
 
 import lightning
 import torch
+import torchvision
 from torch import nn
 
-STEPS, WARM_UP = 300, 10
-TARGET = 0.15  # of the step; the exit status is 1 if we are above it by more than the noise
+STEPS, REAL_STEPS, WARM_UP = 300, 25, 5
+# Shares of the step. The exit status is 1 if we are above one by more than the noise.
+LIMITS = {"lightning": 0.15, "fastai": 0.15, "resnet18": 0.01}
 
 
-class Net(nn.Module):
-    """Notes when each step reaches it, so that every monitor is timed by the same clock."""
+class Clocked(nn.Module):
+    """Notes when each step reaches the model, so that every monitor is timed by the same clock."""
 
-    def __init__(self):
+    def __init__(self, model):
         super().__init__()
-        self.layer, self.times = nn.Linear(8, 2), []
+        self.model, self.times = model, []
 
     def forward(self, x):
         self.times.append(time.perf_counter())
-        return self.layer(x)
+        return self.model(x)
+
+
+def tiny_model():
+    return nn.Linear(8, 2)
+
+
+@functools.cache
+def resnet18():
+    return torchvision.models.resnet18(num_classes=10)
 
 
 class Floor:
@@ -90,7 +102,23 @@ def fit_fastai(net, callbacks, folder):
     Learner(dls, net, nn.CrossEntropyLoss(), opt_func=SGD, path=folder).fit(1, cbs=callbacks)
 
 
-def monitors():
+def fit_real_model(net, callbacks, folder):
+    """A plain loop that reads the loss at each step, so that the GPU's queue cannot hide our work."""
+    data = [
+        (torch.zeros(32, 3, 224, 224, device="cuda"), torch.zeros(32, dtype=torch.long, device="cuda"))
+    ] * REAL_STEPS
+    optimiser = torch.optim.SGD(net.cuda().parameters(), 0.01)
+    with callbacks[0] if callbacks else contextlib.nullcontext() as diag:
+        for x, y in diag.track(data, model=net) if diag else data:
+            loss = nn.functional.cross_entropy(net(x), y)
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            loss.item()
+
+
+def cases():
+    """For each: how to fit, what to fit, and the monitors."""
     from fastai.basics import Callback
 
     from gpu_callbacks import GPUDiag
@@ -98,26 +126,24 @@ def monitors():
     class FastaiFloor(Floor, Callback):
         before_batch = after_batch = Floor.mark
 
-    stats = lightning.pytorch.callbacks.DeviceStatsMonitor
+    ours, stats = {"none": None, "GPUDiag": GPUDiag}, lightning.pytorch.callbacks.DeviceStatsMonitor
     return {
-        "lightning": (
-            fit_lightning,
-            {"none": None, "floor": LightningFloor, "GPUDiag": GPUDiag, "DeviceStatsMonitor": stats},
-        ),
-        "fastai": (fit_fastai, {"none": None, "floor": FastaiFloor, "GPUDiag": GPUDiag}),
+        "lightning": (fit_lightning, tiny_model, {**ours, "floor": LightningFloor, "DeviceStatsMonitor": stats}),
+        "fastai": (fit_fastai, tiny_model, {**ours, "floor": FastaiFloor}),
+        "resnet18": (fit_real_model, resnet18, ours),
     }
 
 
-def timed(fit, make):
+def timed(fit, model, make):
     """Microseconds a step, and milliseconds of the fit outside its steps."""
-    net = Net()
+    net = Clocked(model())
     gc.collect()
     gc.freeze()  # a full collection takes as long as a whole fit, and would strike at random
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         began = time.perf_counter()
         fit(net, [make()] if make else [], folder)
         outside = time.perf_counter() - began - (net.times[-1] - net.times[0])
-    return 1e6 * (net.times[-1] - net.times[WARM_UP]) / (STEPS - 1 - WARM_UP), 1000 * outside
+    return 1e6 * (net.times[-1] - net.times[WARM_UP]) / (len(net.times) - 1 - WARM_UP), 1000 * outside
 
 
 def added(times, base):
@@ -132,11 +158,11 @@ def added(times, base):
     }
 
 
-def take_turns(fit, makers, turns):
+def take_turns(fit, model, makers, turns):
     times, order = {name: [] for name in makers}, random.Random(0)
     for _ in range(turns + 1):
         for name in order.sample(list(makers), len(makers)):
-            times[name].append(timed(fit, makers[name]))
+            times[name].append(timed(fit, model, makers[name]))
     return {name: added(times[name][1:], times["none"][1:]) for name in makers if name != "none"}
 
 
@@ -146,7 +172,7 @@ def time_alone(which, turns):
 
         traceml.init()
     make = traceml.TraceMLCallback if which == "traceml" else None
-    Path("times.json").write_text(json.dumps([timed(fit_lightning, make) for _ in range(turns + 1)][1:]))
+    Path("times.json").write_text(json.dumps([timed(fit_lightning, tiny_model, make) for _ in range(turns + 1)][1:]))
 
 
 def traceml_apart(command, turns):
@@ -164,6 +190,7 @@ def traceml_apart(command, turns):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=100)
+    parser.add_argument("--only", nargs="+", choices=list(LIMITS), default=list(LIMITS))
     parser.add_argument("--out", type=Path)
     parser.add_argument("--traceml", metavar="COMMAND", help="the traceml command, from traceml-ai==0.5.0")
     parser.add_argument("--alone", help=argparse.SUPPRESS)
@@ -174,10 +201,10 @@ def main():
     if options.alone:
         time_alone(options.alone, options.turns)
         return 0
-    results = {name: take_turns(fit, makers, options.turns) for name, (fit, makers) in monitors().items()}
+    results = {name: take_turns(*case, options.turns) for name, case in cases().items() if name in options.only}
     if options.traceml:
-        results["lightning"]["TraceML"] = traceml_apart(options.traceml, options.turns)
-    print(f"On {torch.cuda.get_device_name()}, {options.turns} turns of {STEPS} steps")
+        results.setdefault("lightning", {})["TraceML"] = traceml_apart(options.traceml, options.turns)
+    print(f"On {torch.cuda.get_device_name()}, {options.turns} turns")
     for framework, rows in results.items():
         for name, row in rows.items():
             print(
@@ -188,8 +215,12 @@ def main():
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
         (options.out / "cost.json").write_text(json.dumps({"gpu": torch.cuda.get_device_name(), **results}, indent=1))
-    ours = [rows["GPUDiag"] for rows in results.values()]
-    return int(any(row["added_us"] - 2 * row["standard_error_us"] > TARGET * row["step_us"] for row in ours))
+    ours = {name: results[name]["GPUDiag"] for name in options.only}
+    return int(
+        any(
+            row["added_us"] - 2 * row["standard_error_us"] > LIMITS[name] * row["step_us"] for name, row in ours.items()
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def test_the_tables_and_the_report(framework, tmp_path):
 def test_a_folder_and_a_csv_give_what_the_live_run_gave(framework, tmp_path):
     diag = quiet(out=tmp_path / "run")
     fit(framework, tmp_path, diag, epochs=1)
-    fit(framework, tmp_path, diag, Points(240, delay_s=0.008))
+    fit(framework, tmp_path, diag, Points(200, delay_s=0.008), epochs=1)
     slow = finding(diag.report, "data.io-bound")
     assert (slow.location.function, slow.title.split()[0]) == ("__getitem__", "Training")
     for folder in (tmp_path / "run", diag.save(tmp_path / "saved"), diag.save(tmp_path / "run")):
@@ -187,22 +187,23 @@ def test_the_report_reads_well_in_a_log_that_is_not_utf8(encoding, tmp_path, mon
     assert "gpu_callbacks.last()" in text.splitlines()[-1]
 
 
-def test_a_report_reads_only_the_latest_fits_and_lists_them_all(monkeypatch):
+def test_a_report_reads_only_the_fits_that_it_needs_and_lists_them_all(monkeypatch):
     from gpu_callbacks.render import report as module
 
     def counting(data, report_on=module.report_on):
-        fits_read.append(len(data.fits))
+        fits_read.append(data.numbers)
         return report_on(data)
 
-    fits_read, diag = [], quiet()
+    fits_read, diag, net = [], quiet(), network()
     monkeypatch.setattr(module, "report_on", counting)
-    for steps in (3, 0, 5, 0, 2, 4, 6):
+    for steps, frozen in ((3, False), (0, False), (5, False), (2, False), (4, True), (6, True)):
+        net[0].requires_grad_(not frozen)
         with diag:
-            list(diag.track(range(steps)))
+            list(diag.track(range(steps), model=net))
     report = diag.report
     monkeypatch.undo()
-    assert fits_read == [1, 2, 3, 3, 3, 3, 3] and report == diag.reports[-1]
-    assert [stretch.fit for stretch in report.stretches] == list(range(7))
+    assert fits_read == [[0], [1], [1, 2], [3], [3, 4], [3, 5]] and report == diag.reports[-1]
+    assert [stretch.fit for stretch in report.stretches] == list(range(6))
 
 
 @pytest.mark.any_gpu

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from gpu_callbacks.record.recording import Recording
     from gpu_callbacks.render.report import Report
 
-COMPARED_FITS = 2  # a live report reads the steps of this many earlier fits, so that its cost does not grow
 _latest: History | None = None
 
 
@@ -41,8 +40,7 @@ class History:
         self.running: RunningFit | None = None
         self._run: Run | None = None
         self._report: Report | None = None
-        self._stretches: list[list[Stretch]] = []  # of each earlier fit that a report has listed
-        self._recent_tables: dict[int, RunData] = {}  # of finished fits that the next report will read again
+        self._stretches: dict[int, list[Stretch]] = {}  # by fit, of the finished ones that a report has listed
 
     def add(self, recording: Recording, running: RunningFit) -> None:
         global _latest
@@ -52,7 +50,6 @@ class History:
 
     def forget_results(self) -> None:
         self._run = self._report = None
-        self._recent_tables.pop(len(self.recordings) - 1, None)
 
     def run(self) -> Run:
         from gpu_callbacks.live.run import Run
@@ -71,22 +68,34 @@ class History:
         return self._report
 
     def _diagnose_latest(self) -> Report:
+        """An earlier fit is read once for its stretches, so that a report costs no more as fits add up."""
         from dataclasses import replace
 
         from gpu_callbacks.model.tables import RunData
         from gpu_callbacks.render.report import report_on
 
-        latest, running = len(self.recordings) - 1, self.running
-        first = max(0, min(len(self._stretches), latest - COMPARED_FITS))
-        tables = {number: self._tables(number) for number in range(first, latest + 1)}
-        report = report_on(RunData.join(list(tables.values())))
-        finished = latest if running else latest + 1
-        self._recent_tables = {number: tables[number] for number in range(first, finished)[-COMPARED_FITS:]}
-        self._stretches[first:] = [
-            [stretch for stretch in report.stretches if stretch.fit == number] for number in range(first, latest)
+        latest, finished = len(self.recordings) - 1, self.running is None
+        own = self._tables(latest)
+        unlisted = {number for number in range(latest) if number not in self._stretches}
+        needed = sorted({*unlisted, *self._latest_to_train_more(own.steps.trainable_pct.min())} - {latest})
+        report = report_on(RunData.join([*map(self._tables, needed), own]))
+        for number in needed:
+            self._stretches[number] = [stretch for stretch in report.stretches if stretch.fit == number]
+        own_stretches = [stretch for stretch in report.stretches if stretch.fit == latest]
+        if finished and own_stretches:
+            self._stretches[latest] = own_stretches
+        earlier = [stretch for number in range(latest) for stretch in self._stretches[number]]
+        return replace(report, stretches=earlier + own_stretches)
+
+    def _latest_to_train_more(self, trainable_pct: float) -> list[int]:
+        """The number of that fit, if there is one. A fit with frozen layers is judged against it."""
+        more = [
+            stretch.fit
+            for stretches in self._stretches.values()
+            for stretch in stretches
+            if (stretch.trainable_pct or 0) > round(trainable_pct, 2)
         ]
-        older = [stretch for stretches in self._stretches[:first] for stretch in stretches]
-        return replace(report, stretches=older + report.stretches)
+        return sorted(more)[-1:]
 
     def _data(self, settled: bool = False) -> RunData:
         from gpu_callbacks.model.tables import RunData
@@ -101,6 +110,4 @@ class History:
         if running and recording is self.recordings[-1]:
             steps = recording.steps(0, recording.settled_steps() if settled else None)
             return RunData([running.facts()], steps, recording.samples())
-        if number in self._recent_tables:
-            return self._recent_tables[number]
         return RunData.join([rank.data() for rank in (recording, *recording.other_ranks)])
