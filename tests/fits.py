@@ -80,7 +80,7 @@ def module(package="lightning.pytorch", net=None):
 
 def trainer(folder, diag, package="lightning.pytorch", **arguments):
     defaults = {"accelerator": "cpu", "max_epochs": 2, "enable_progress_bar": False, "enable_model_summary": False}
-    callbacks = [*[diag] * bool(diag), *arguments.pop("callbacks", [])]
+    callbacks = ([diag] if diag else []) + arguments.pop("callbacks", [])
     return importlib.import_module(package).Trainer(
         default_root_dir=folder, callbacks=callbacks, **{**defaults, **arguments}
     )

@@ -81,6 +81,8 @@ class BatchSizes:
 
 def _shape(value: Any) -> tuple[int, ...]:
     """Of a tensor or an array. That of a list is its length, and that of packed sequences their number."""
+    if type(value) is torch.Tensor and not value.is_nested:
+        return value.shape
     if isinstance(value, torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():  # fastai's tensors would spend tens of microseconds on .shape
             return (value.size(0),) if value.is_nested else value.shape

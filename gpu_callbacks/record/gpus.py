@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from math import isnan
 
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.record.background import Call
@@ -24,8 +25,10 @@ _START_ERRORS = {
 def strangers(processes: dict[int, float | None], own_pid: int, reserved_mib: float) -> list[float | None]:
     """The memory of each other process. In a container ours may be listed under an id that is not its own."""
     if processes and own_pid not in processes:
-        at_least = reserved_mib if reserved_mib == reserved_mib else 0
-        own_pid = min(processes, key=lambda pid: ((held := processes[pid] or 0) < at_least, abs(held - at_least)))
+        # Ours is then the smallest that holds what our allocator has reserved, or failing that the largest.
+        held_mib = {pid: held or 0 for pid, held in processes.items()}
+        large_enough = [pid for pid, held in held_mib.items() if isnan(reserved_mib) or held >= reserved_mib]
+        own_pid = min(large_enough, key=held_mib.__getitem__, default=max(held_mib, key=held_mib.__getitem__))
     return [held for pid, held in processes.items() if pid != own_pid]
 
 
@@ -38,19 +41,16 @@ class GpuReader:
         self._listed_at = 0.0
         self._others: list[float | None] | None = None
         self._call: Call[list[Reading]] | None = Call(lambda: self._open(uuids))
-        self._answered = False
+        self._was_read = False
 
     def _open(self, uuids: list[str]) -> list[Reading]:
         fit, self._nvml = self._fit, Nvml()
         cards = [self._nvml.card(uuid) for uuid in uuids]
         if cards[0] is None:
-            error = self._nvml.error
-            why = (
-                f"did not start: {_START_ERRORS.get(error, error)}"
-                if error
-                else "has no card with this UUID, as under MIG"
-            )
-            fit.faults["NVML"] = f"NVML {why}"
+            if error := self._nvml.error:
+                fit.faults["NVML"] = f"NVML did not start: {_START_ERRORS.get(error, error)}"
+            else:
+                fit.faults["NVML"] = "NVML has no card with this UUID, as under MIG"
             return []
         from_torch, self._cards = fit.card, [card for card in cards if card]
         gpus = [card.describe() for card in self._cards]
@@ -80,8 +80,9 @@ class GpuReader:
         """The training device first. Empty while NVML keeps us waiting."""
         if fresh_processes:
             self._listed_at = 0
-        overdue, self._call = self._answered and self._call is not None, self._call or Call(self._read)
-        self._answered = True
+        # A call that has missed one reading is not waited for again. The one that opens NVML has missed none.
+        overdue = self._was_read and self._call is not None
+        self._call, self._was_read = self._call or Call(self._read), True
         if not self._call.done(0 if overdue else PATIENCE_S):
             return []
         call, self._call = self._call, None

@@ -33,11 +33,7 @@ class Exchange:
             return None
         fit.rank, fit.world_size = dist.get_rank(), dist.get_world_size()
         fit.local_ranks = local_ranks or _local_ranks(fit.world_size)
-        # srun binds each of its tasks to cores of its own, but the ranks of one torchrun share their task's.
-        fit.own_cores = "TORCHELASTIC_RUN_ID" not in os.environ and os.environ.get("SLURM_NTASKS") == str(
-            fit.world_size
-        )
-        fit.own_cores &= os.environ.get("SLURM_CPUS_PER_TASK") == f"{fit.machine.cores or 0:g}"
+        fit.own_cores = _has_own_cores(fit)
         exchange = cls(dist.distributed_c10d._get_default_store(), fit, f"gpudiag/{next(_fits)}")
         Call(exchange.announce).result(PATIENCE_AFTER_FAILURE_S)
         return exchange
@@ -97,6 +93,12 @@ class Exchange:
         for piece in pieces:
             self._store.delete_key(piece)
         return other
+
+
+def _has_own_cores(fit: Fit) -> bool:
+    """srun binds each of its tasks to cores of its own, but the ranks of one torchrun share their task's."""
+    is_a_task = "TORCHELASTIC_RUN_ID" not in os.environ and os.environ.get("SLURM_NTASKS") == str(fit.world_size)
+    return is_a_task and os.environ.get("SLURM_CPUS_PER_TASK") == f"{fit.machine.cores or 0:g}"
 
 
 def _local_ranks(world_size: int) -> int:

@@ -15,7 +15,9 @@ from gpu_callbacks.record.device import SHORT_STEP_S, GpuClock, allocator_mib
 from gpu_callbacks.record.recording import GPU_TIMING, Recording
 from gpu_callbacks.record.schedstat import RunQueue
 
-READ_GPU_EVERY_S = 0.02  # memory and finished events; shorter steps share a reading
+# Between readings of memory and of finished events. They cost more than all else here, so they grow rarer while the
+# allocated memory stays the same.
+SHORTEST_READ_PERIOD_S, LONGEST_READ_PERIOD_S = 0.02, 0.25
 SHORT_FETCH_S = 0.001  # after a fetch this short, reading the run queue is not worth its cost
 STEPS_IN_MEAN = 8
 
@@ -43,6 +45,7 @@ class StepTimer:
         self._size: float | None = None  # known once the step's first batch has come
         self._has_events = True  # whether the running step is timed on the GPU
         self._peak_before = nan
+        self._read_period_s = SHORTEST_READ_PERIOD_S
         # A step's wait for data may come in pieces: `iter()`, a fetch that failed, a batch from each of two loaders.
         self._fetch_s = self._fetch_cpu_s = self._fetch_queued_s = 0.0
         self._cpu_mark = self._queued_mark = self._last_fetch_s = nan
@@ -122,9 +125,11 @@ class StepTimer:
                 clock.step_ended(self._began - self._last_end, now - self._began)
             except Exception as error:
                 self._drop_clock(error)
-        if self._has_events and (now - self._read_at > READ_GPU_EVERY_S or not current.batch):
-            self._read_at = now
+        if self._has_events and (now - self._read_at > self._read_period_s or not current.batch):
+            allocated_mib = self.memory[0]
             self.read_gpu()
+            period_s = 2 * self._read_period_s if self.memory[0] == allocated_mib else SHORTEST_READ_PERIOD_S
+            self._read_at, self._read_period_s = now, min(period_s, LONGEST_READ_PERIOD_S)
         stage, workers = current.stage, current.loader.num_workers
         self._recording.step_rows.extend(  # in the order of recording.STEP_FIELDS
             (
