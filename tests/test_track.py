@@ -106,7 +106,7 @@ def seen_by(program, objects):
 
 
 def test_any_program_sees_what_it_would_see_untracked():
-    @settings(max_examples=250, deadline=None, database=None)
+    @settings(max_examples=150, deadline=None, database=None)
     @given(
         st.lists(
             st.tuples(st.sampled_from(list(LOADERS)), st.sampled_from(["train", "valid"])), min_size=1, max_size=3

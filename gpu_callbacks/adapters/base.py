@@ -65,7 +65,7 @@ class Adapter:
         if self.history.running:
             self.history.running.finish()
         if (other := latest_history()) and other.running:
-            other.running.finish_if_open_ended()
+            other.running.finish_if_idle()
         self.faults = {}
         from gpu_callbacks.live.monitor import Monitor  # it imports torch
 

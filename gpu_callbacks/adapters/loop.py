@@ -84,9 +84,12 @@ class LoopAdapter(Adapter):
         self._forget_fit()
         self._pid = os.getpid()
         monitor = self.begin(user_file=_user_frame().f_code.co_filename)
-        adapter = weakref.ref(self)
-        monitor.has_no_end = lambda: (alive := adapter()) is None or not (alive._in_block or alive._in_a_pass())
-        monitor.is_abandoned = lambda: adapter() is None
+        if not self._in_block:
+            adapter = weakref.ref(self)
+            monitor.leave_open_ended(
+                is_idle=lambda: (alive := adapter()) is None or not (alive._in_block or alive._in_a_pass()),
+                is_abandoned=lambda: adapter() is None,
+            )
 
     def _in_a_pass(self) -> bool:
         return any(iteration.has_given for iteration in self._open) or self.in_loader

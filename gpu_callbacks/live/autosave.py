@@ -13,7 +13,7 @@ from gpu_callbacks.record.background import Call, Ticker
 from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.storage.write import open_writer
 
-WRITE_EVERY_S = 3.0  # with the time that rows take to settle, a killed run lacks under 5 s
+WRITE_EVERY_S = 3.5  # with the time that rows take to settle, a killed run lacks under 5 s
 DISK_PATIENCE_S = 20.0
 PART = "writing the run"
 

@@ -9,6 +9,7 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Iterable
+from importlib import import_module
 from math import isnan
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -60,8 +61,8 @@ class Monitor:
         self._instruments = Instruments(self.recording, settings.interval, callbacks, top, user_file, stage)
         self.timer = self._instruments.timer
         self.cleanups: list[Callable[[], object]] = []  # run as the fit ends, last first
-        self.has_no_end: Callable[[], bool] = lambda: False  # whether another fit's beginning ends this one
-        self.is_abandoned: Callable[[], bool] = lambda: False  # whether no event can come any more
+        self._is_idle: Callable[[], bool] = lambda: False
+        self._is_abandoned: Callable[[], bool] = lambda: False
         self._started = self._greeted = False
         self._passes: dict[str, Pass] = {}
         self._finishing = threading.Lock()
@@ -201,12 +202,18 @@ class Monitor:
 
     def _watch(self) -> float:
         # fastai gives no sign when some of its callbacks raise, but its fit leaves the stack.
-        if self._instruments.stacks.fit_has_ended() or self.is_abandoned():
+        if self._instruments.stacks.fit_has_ended() or self._is_abandoned():
             self.finish()
         return WATCH_EVERY_S
 
-    def finish_if_open_ended(self) -> None:
-        if self.has_no_end():
+    def leave_open_ended(self, is_idle: Callable[[], bool], is_abandoned: Callable[[], bool]) -> None:
+        """For a fit whose end no event marks. It ends if it is idle when another begins, or once it is abandoned."""
+        self._is_idle, self._is_abandoned = is_idle, is_abandoned
+        if self._settings.verbose:  # the report may then be made on our own thread, which must not import pandas
+            import_module("gpu_callbacks.render.report")
+
+    def finish_if_idle(self) -> None:
+        if self._is_idle():
             self.finish()
 
     def finish(self, error: BaseException | None = None) -> None:
