@@ -7,8 +7,8 @@ import threading
 import time
 
 import pytest
-
 from gpu_callbacks.record.activity import StackReader
+
 from gpu_callbacks.record.snapshot import stack_of
 
 

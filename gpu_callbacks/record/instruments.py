@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from math import isnan, nan
+from statistics import median
 from types import FrameType
 from typing import Any
 
@@ -15,15 +16,16 @@ import torch
 
 from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.facts import Failure, Fit, Gpu, Site
-from gpu_callbacks.record.activity import StackReader
 from gpu_callbacks.record.background import Ticker
 from gpu_callbacks.record.gpus import PATIENCE_S, GpuReader
 from gpu_callbacks.record.host import Cores
 from gpu_callbacks.record.objects import batch_sizes_of, describe_loader, describe_model, running_workers
+from gpu_callbacks.record.places import StackReader, name_callbacks
 from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.record.snapshot import Anchor
-from gpu_callbacks.record.stacks import StackSampler, Tally, make_site, name_callbacks
+from gpu_callbacks.record.stacks import StackSampler
 from gpu_callbacks.record.steps import Pass, StepTimer
+from gpu_callbacks.record.tally import Tally, make_site
 from gpu_callbacks.record.workers import Workers
 
 SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.2, 0.5
@@ -43,7 +45,8 @@ class Instruments:
         self.recording, self._fit, self._interval = recording, recording.fit, interval
         self.timer = timer = StepTimer(recording)
         self._tally, self._reader = Tally(), StackReader(name_callbacks(callbacks), user_file)
-        self.stacks = StackSampler(timer, self._tally, self._reader, top and Anchor.at(top))
+        self.stacks = StackSampler(timer, recording, self._tally, self._reader, top and Anchor.at(top))
+        timer.on_first_batch = self.stacks.note_training_loop
         self._thread = threading.current_thread()
         self._cores = Cores()
         self._gpus: GpuReader | None = None
@@ -74,6 +77,7 @@ class Instruments:
         fit.gpu = own = torch.cuda.current_device() if index is None else index
         fit.device = f"cuda:{own}"
         self.timer.use_device(fit.device)
+        self.stacks.use_gpu(fit.device)
         # A rank of several on this machine leaves the other cards to the other ranks.
         others = [other for other in range(torch.cuda.device_count()) if other != own and fit.local_ranks == 1]
         cards = [torch.cuda.get_device_properties(one) for one in (own, *others)]
@@ -122,7 +126,8 @@ class Instruments:
     def facts(self) -> Fit:
         """A copy of what is known now."""
         fit = copy.deepcopy(replace(self._fit, faults=self._fit.faults.copy()))
-        fit.wall_s, fit.sites = round(self.recording.now(), 4), self._tally.sites()
+        fit.wall_s, fit.sites = round(self.recording.now(), 4), self.stacks.sites()
+        fit.copies = self.stacks.copies()
         fit.model.anomaly_mode = self.stacks.saw_anomaly_mode
         # Autocast is thread-local and over before our hooks run, so any mention of it counts.
         mentions = ("autocast" in "".join(linecache.getlines(file)) for file in self._reader.user_files.copy())
@@ -132,6 +137,8 @@ class Instruments:
             loader.shutdown_s = round(loader.shutdown_s, 4)
             if self._workers and self._workers.fetch_s[stage] and self.timer.counts[stage]:
                 loader.worker_batch_ms = round(1000 * self._workers.fetch_s[stage] / self.timer.counts[stage], 3)
+            if self._workers and (starts := self._workers.start_s[stage].copy()):
+                loader.worker_start_ms = round(1000 * median(starts), 3)
         return fit
 
     def finish(self, error: BaseException | None) -> Fit:

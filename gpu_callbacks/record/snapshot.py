@@ -52,3 +52,17 @@ def stack_of(thread: int) -> list[Frame]:
         starmap(gc.enable, compress(_ONCE, was_collecting)),
     )
     return list(filter(None, steps))
+
+
+def thread_ids() -> list[int]:
+    """Of every thread that is running Python now. As above, no collection runs and no frame is kept."""
+    if not SAFE:
+        return []
+    was_collecting: list[bool] = []
+    steps: Any = chain(
+        map(was_collecting.append, starmap(gc.isenabled, _ONCE)),
+        starmap(gc.disable, _ONCE),
+        chain.from_iterable(starmap(sys._current_frames, _ONCE)),
+        starmap(gc.enable, compress(_ONCE, was_collecting)),
+    )
+    return list(filter(None, steps))

@@ -1,135 +1,165 @@
-"""Sample the training thread's stack in short bursts, and add up where it was."""
+"""Sample the stacks of the threads that work for the training step."""
 
 from __future__ import annotations
 
-import inspect
-import linecache
 import random
 import sys
 import threading
-from collections.abc import Iterable
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gpu_callbacks.model.facts import Site
-from gpu_callbacks.record.activity import Place, StackReader
-from gpu_callbacks.record.snapshot import Anchor, stack_of
+from gpu_callbacks.record.places import Place, StackReader
+from gpu_callbacks.record.probes import CallProbe, GpuQueue
+from gpu_callbacks.record.recording import STEP_FIELDS, Recording
+from gpu_callbacks.record.snapshot import Anchor, Frame, stack_of, thread_ids
+from gpu_callbacks.record.tally import Sighting, Tally, Total, Totals, add_to, make_site
 
 if TYPE_CHECKING:
     from gpu_callbacks.record.steps import StepTimer
 
 # A sampler runs only when it gets the GIL. At Python's usual 5 ms it would blame the calls that release it.
 SWITCH_INTERVAL_S = 0.0002
-BURST_S = 0.1
-PERIOD_S, SHORTEST_REST_S, LONGEST_REST_S = 0.007, 0.03, 1.5
+LEAD_S = 0.006  # the interval is lowered this long before a sample, since lowering it needs the GIL too
+SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.008, 0.125
+PERIOD_PER_S = 1 / 500  # samples are frequent at first, so that a short fit is understood, and then rare
 # Handing the GIL over costs a host-bound loop about half a millisecond, so a loop of tiny steps is sampled less.
-TINY_STEP_S, TINY_PERIOD_S, TINY_REST_S = 0.004, 0.02, 0.12
-MOST_SITES = 150
+TINY_STEP_S, TINY_PERIOD_S = 0.004, 0.04
+HELD_S = 0.001  # a sample that is this late was kept waiting by one long call
+_BACKWARD = ("_engine_run_backward", "backward", "grad")
 
 
-class Tally:
-    """Seconds by stage, phase and place. One thread adds; any may read."""
-
-    def __init__(self) -> None:
-        self._totals: dict[tuple[str, str, Place], list[float]] = {}
-
-    def add(self, stage: str, phase: str, place: Place, seconds: float, step: int | None = None) -> None:
-        total = self._totals.setdefault((stage, phase, place), [0.0, 0, -1])
-        total[0] += seconds
-        if step != total[2]:
-            total[1:] = total[1] + 1, -1 if step is None else step
-
-    def sites(self) -> list[Site]:
-        """Beyond the largest, only the activity is kept."""
-        ranked = sorted(self._totals.copy().items(), key=lambda item: -item[1][0])
-        rest = Tally()
-        for (stage, phase, place), (seconds, *_) in ranked[MOST_SITES:]:
-            rest.add(stage, phase, Place(place.activity, None, None, None, None, place.callback), seconds)
-        return [
-            make_site(stage, phase, place, round(seconds, 4), int(steps))
-            for (stage, phase, place), (seconds, steps, _) in (*ranked[:MOST_SITES], *rest._totals.items())
-        ]
-
-
-def make_site(stage: str, phase: str, place: Place, seconds: float = 0, steps: int = 0) -> Site:
-    activity, file, line, function, library, callback = place
-    source = linecache.getline(file, line).strip()[:200] if file and line else None
-    return Site(
-        stage, phase, activity, file and _shown(file), line, function, source or None, library, callback, seconds, steps
-    )
-
-
-def _shown(file: str) -> str:
-    """A notebook cell goes by its number, not by the temporary file that it was compiled as."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)
-    label = name_of(file) if name_of else None
-    return " ".join(label) if label else file
-
-
-def name_callbacks(callbacks: Iterable[Any]) -> dict[int, str]:
-    """The id of each method's code, with its callback's name. Code that two callbacks share names neither."""
-    owners: dict[int, set[str]] = {}
-    for callback in callbacks:
-        bases = [
-            base for base in type(callback).__mro__ if not base.__module__.startswith(("gpu_callbacks", "fastcore"))
-        ]
-        spaces = [vars(base) for base in bases if base.__name__ != "Callback"] + [getattr(callback, "__dict__", {})]
-        for member in (member for space in spaces for member in space.values()):
-            if inspect.isfunction(member) and (code := getattr(inspect.unwrap(member), "__code__", None)):
-                owners.setdefault(id(code), set()).add(type(callback).__name__)
-    return {code: names.pop() for code, names in owners.items() if len(names) == 1}
+def period_s(age_s: float) -> float:
+    return min(LONGEST_PERIOD_S, max(SHORTEST_PERIOD_S, age_s * PERIOD_PER_S))
 
 
 class StackSampler:
-    """Bursts are frequent at first, so that a short fit is understood, and then rare."""
+    """Create it on the training thread. `tick` runs on another."""
 
-    def __init__(self, timer: StepTimer, tally: Tally, reader: StackReader, top: Anchor | None) -> None:
-        self._timer, self._tally, self._reader, self._top = timer, tally, reader, top
+    def __init__(
+        self, timer: StepTimer, recording: Recording, tally: Tally, reader: StackReader, top: Anchor | None
+    ) -> None:
+        self._timer, self._recording, self._tally, self._reader, self._top = timer, recording, tally, reader, top
         self._thread = threading.get_ident()
         self._random = random.Random()  # never the global generator, which the user may have seeded
-        self._born = self._sampled_at = self._burst_ends = perf_counter()
-        self._weight = 1.0
+        self._born = self._counted_to = self._due = perf_counter()
         self._usual_interval: float | None = None
+        self._probe = CallProbe()
+        self._queue: GpuQueue | None = None
+        # Only the next step shows whether what came before it was the turn of an epoch.
+        self._before_step: tuple[int, Totals] = (0, {})
         self._anomaly_enabled = sys.modules["torch"].is_anomaly_enabled
         self.saw_anomaly_mode = False
 
+    def use_gpu(self, device: str) -> None:
+        self._queue = GpuQueue(device)
+
+    def note_training_loop(self) -> None:
+        """Call it on the training thread, as a pass gives its first batch."""
+        self._reader.note_training_loop(stack_of(self._thread))
+
     def place(self) -> Place:
-        stack = stack_of(self._thread)
-        return self._reader.read(stack[: -self._top.depth] if self._top else stack)
+        return self._reader.read(stack_of(self._thread))
 
     def fit_has_ended(self) -> bool:
         """Whether the framework's fit has left the training thread's stack."""
         stack = stack_of(self._thread)
         return bool(self._top and stack and not self._top.is_in(stack))
 
+    def sites(self) -> list[Site]:
+        return self._tally.sites(self._placed(*self._before_step))
+
+    def copies(self) -> list[Site]:
+        return [make_site("train", "step", place) for place in self._reader.copies()]
+
     def tick(self) -> float:
-        now, timer = perf_counter(), self._timer
-        stage, phase, step = timer.stage, timer.phase, timer.counts["train"]
-        # A call that holds the GIL makes us late, and the time that we were late belongs to it.
-        seconds, self._sampled_at = min(now, self._burst_ends) - self._sampled_at, now
-        if step and seconds > 0:
-            self._tally.add(stage, phase, self.place(), seconds * self._weight, step + timer.counts["valid"])
-            self.saw_anomaly_mode |= self._anomaly_enabled()
-        tiny = timer.step_s < TINY_STEP_S
-        if now < self._burst_ends:
-            if self._usual_interval is None:
-                self._usual_interval = sys.getswitchinterval()
-                sys.setswitchinterval(SWITCH_INTERVAL_S)
-            return (TINY_PERIOD_S if tiny else PERIOD_S) * self._random.uniform(0.5, 1.5)
-        self.restore()
-        mean_rest = min(LONGEST_REST_S, max(TINY_REST_S if tiny else SHORTEST_REST_S, (now - self._born) / 40))
-        rest = mean_rest * self._random.uniform(0.2, 1.8)
-        self._sampled_at = self._burst_ends + rest
-        while self._sampled_at + BURST_S < now:  # bursts that one long call swallowed whole
-            self._tally.add(
-                stage, phase, self.place(), BURST_S * self._weight if step else 0, step + timer.counts["valid"]
-            )
-            self._sampled_at += BURST_S + mean_rest
-        self._burst_ends, self._weight = self._sampled_at + BURST_S, 1 + mean_rest / BURST_S
-        return max(0.0, self._sampled_at - now)
+        if (now := perf_counter()) >= self._due:
+            self._sample(now)
+        wait_s = self._due - perf_counter()
+        if wait_s > LEAD_S:
+            self.restore()
+            return wait_s - LEAD_S
+        if self._usual_interval is None:
+            self._usual_interval = sys.getswitchinterval()
+            sys.setswitchinterval(SWITCH_INTERVAL_S)
+        return max(0.0, wait_s)
 
     def restore(self) -> None:
         usual, self._usual_interval = self._usual_interval, None
         if usual is not None and abs(sys.getswitchinterval() - SWITCH_INTERVAL_S) < 2e-6:  # else the user has set it
             sys.setswitchinterval(usual + 1e-9)  # it is truncated to microseconds
+
+    def _sample(self, now: float) -> None:
+        stage, phase, row = self._timer.stage, self._timer.phase, self._recording.step_count
+        held = now - self._due > HELD_S
+        seconds = self._take_due_time(now)
+        if not row:  # the first step is start-up
+            return
+        stack, gpu_busy = stack_of(self._thread), self._queue.is_busy() if self._queue else None
+        if not stack:
+            return
+        in_backward = stack[0][0].co_name in _BACKWARD and str(stack[0][2].get("__name__")).startswith("torch.autograd")
+        sighting = Sighting(stage, phase, self._reader.read(_on_autograds_thread() + stack if in_backward else stack))
+        sighting = sighting._replace(gpu_busy=gpu_busy)
+        if not (in_backward or held) and self._worth_a_look(sighting):
+            self._look_again(sighting, stack[0])
+        self._add(sighting, Total(seconds, seconds if held else 0.0, row, row, steps=1), row)
+        self.saw_anomaly_mode |= self._anomaly_enabled()
+
+    def _take_due_time(self, now: float) -> float:
+        """A call that holds the GIL makes us late, and every sample that fell due meanwhile belongs to it."""
+        period = period_s(now - self._born)
+        if self._timer.step_s < TINY_STEP_S:
+            period = max(period, TINY_PERIOD_S)
+        counted_from = self._counted_to
+        while self._due <= now:
+            self._counted_to = self._due
+            self._due += period * self._random.uniform(0.5, 1.5)
+        return self._counted_to - counted_from
+
+    def _worth_a_look(self, sighting: Sighting) -> bool:
+        """Library code is known by its name, unless it may be waiting for the GPU."""
+        place = sighting.place
+        may_block = place.call != "python" and (sighting.gpu_busy or not place.below)
+        return bool(may_block) and self._tally.wants_a_look(sighting)
+
+    def _look_again(self, sighting: Sighting, innermost: Frame) -> None:
+        if not self._still_at(innermost):  # reading a new stack takes long enough to lose the GIL
+            return
+        if (blocks := self._probe.blocks()) is not None:
+            self._tally.add_look(sighting, blocks)
+
+    def _still_at(self, frame: Frame) -> bool:
+        return [now[:2] for now in stack_of(self._thread)[:1]] == [frame[:2]]
+
+    def _add(self, sighting: Sighting, total: Total, row: int) -> None:
+        earlier_row, earlier = self._before_step
+        if row > earlier_row:
+            self._before_step = row, {}
+            for placed in self._placed(earlier_row, earlier).items():
+                self._tally.add(*placed)
+        if sighting.phase == "step":
+            self._tally.add(sighting, total)
+        else:
+            add_to(self._before_step[1], sighting, total)
+
+    def _placed(self, row: int, before_it: Totals) -> Totals:
+        """What was seen before this row's step, with the stage of that step, or as the end if none came."""
+        placed: Totals = {}
+        for sighting, total in before_it.copy().items():
+            if row >= self._recording.step_count:
+                add_to(placed, sighting._replace(phase="end"), total)
+                continue
+            stage = "valid" if self._cell(row, "valid") else "train"
+            turn = self._cell(row, "batch") == 0 or self._cell(row, "valid") != self._cell(row - 1, "valid")
+            add_to(placed, sighting._replace(stage=stage, between_epochs=turn), total)
+        return placed
+
+    def _cell(self, row: int, field: str) -> float:
+        return self._recording.step_rows[row * len(STEP_FIELDS) + STEP_FIELDS.index(field)]
+
+
+def _on_autograds_thread() -> list[Frame]:
+    """Hooks and custom backward functions run on a thread that Python did not start."""
+    pythons = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
+    return next((stack_of(thread) for thread in thread_ids() if thread not in pythons), [])

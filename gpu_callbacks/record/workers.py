@@ -16,20 +16,22 @@ import sys
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from gpu_callbacks.record.activity import Place, StackReader
+from gpu_callbacks.record.places import Place, StackReader
 from gpu_callbacks.record.schedstat import RunQueue
-from gpu_callbacks.record.snapshot import stack_of
-from gpu_callbacks.record.stacks import SWITCH_INTERVAL_S, Tally
+from gpu_callbacks.record.snapshot import SAFE, stack_of
+from gpu_callbacks.record.stacks import SHORTEST_PERIOD_S, SWITCH_INTERVAL_S, period_s
+from gpu_callbacks.record.tally import Sighting, Tally, Total
 
 REPORT_EVERY_S = 0.2
-SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.005, 0.1
 ENOUGH_FETCHING_S = 0.05  # to give shares of
+_FETCHING, _AWAITING_WORK = "torch.utils.data._utils.fetch", "multiprocessing.queues"
 
 
 class Workers:
@@ -46,6 +48,7 @@ class Workers:
         self._older: dict[int, tuple[float, ...]] = {}
         self._children_before = {child.pid for child in getattr(multiprocessing.process, "_children", set()).copy()}
         self.fetch_s = {"train": 0.0, "valid": 0.0}
+        self.start_s: dict[str, deque[float]] = {stage: deque(maxlen=100) for stage in self.fetch_s}
         self.latest: Place | None = None
         multiprocessing.util.register_after_fork(self, Workers._after_fork)
         self._config: dict[str, Any] = getattr(multiprocessing.current_process(), "_config", {})
@@ -53,7 +56,7 @@ class Workers:
 
     def _arguments(self) -> tuple[Any, ...] | None:
         if self._folder and _starting_worker():
-            return self._folder, self._stage(), self._user_file, self._started
+            return self._folder, self._stage(), self._user_file, self._started, time.time()
         return None
 
     def _after_fork(self) -> None:
@@ -93,13 +96,15 @@ class Workers:
             file.seek(self._offsets.get(path, 0))
             lines = [line for line in file if line.endswith(b"\n")]
         self._offsets[path] = self._offsets.get(path, 0) + sum(map(len, lines))
-        for stage, times, places, last in map(json.loads, lines):
+        for stage, times, places, start_s, last in map(json.loads, lines):
+            if start_s is not None:
+                self.start_s[stage].append(start_s)
             if stage == "train":
                 self._add(times)
-            for *place, seconds in places:
-                self.latest = Place(*place)
+            for place, seconds in places:
+                self.latest = Place.from_json(place)
                 self.fetch_s[stage] += seconds
-                self._tally.add(stage, "worker", self.latest, seconds)
+                self._tally.add(Sighting(stage, "worker", self.latest), Total(seconds))
             if last:
                 path.unlink()
                 del self._offsets[path]
@@ -131,10 +136,11 @@ def _from_outside(pid: int) -> tuple[float, ...] | None:
         queue.close()
 
 
-def start_in_worker(folder: str, stage: str, user_file: str | None, started: float) -> None:
+def start_in_worker(folder: str, stage: str, user_file: str | None, started: float, created: float) -> None:
+    """`started` is the Unix time at which the fit began, and `created` that at which this worker did."""
     with suppress(Exception):
         sampler = _WorkerSampler(Path(folder, f"{os.getpid()}-{time.monotonic_ns()}"), stage, user_file, started)
-        threading.Thread(target=sampler.run, name="gpudiag", daemon=True).start()
+        threading.Thread(target=sampler.run, args=(created,), name="gpudiag", daemon=True).start()
 
 
 class _WorkerSampler:
@@ -143,17 +149,24 @@ class _WorkerSampler:
         self._reader, self._thread = StackReader(user_file=user_file), threading.get_ident()
         self._times = [0.0, 0.0, 0.0]
         self._places: dict[Place, float] = {}
+        self._start_s: float | None = None  # until it has been reported
 
-    def run(self) -> None:
+    def run(self, created: float) -> None:
         usual, queue = sys.getswitchinterval(), RunQueue("self")
         with suppress(Exception):  # the folder is gone when the fit is over
             while not getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None):
                 time.sleep(SHORTEST_PERIOD_S)
             multiprocessing.util.Finalize(None, self._report_last, exitpriority=0)
             sys.setswitchinterval(SWITCH_INTERVAL_S)
+            while not self._is_in(_FETCHING, _AWAITING_WORK):
+                time.sleep(SHORTEST_PERIOD_S)
+            self._start_s = time.time() - created
             self._sample(queue)
         sys.setswitchinterval(usual)
         queue.close()
+
+    def _is_in(self, *modules: str) -> bool:
+        return not SAFE or any(scope.get("__name__") in modules for _, _, scope in stack_of(self._thread))
 
     def _sample(self, queue: RunQueue) -> None:
         def clocks() -> tuple[float, float, float]:
@@ -162,10 +175,9 @@ class _WorkerSampler:
         jitter, before, was_fetching = random.Random(), clocks(), True
         reported = before[0]
         while True:
-            period = min(LONGEST_PERIOD_S, max(SHORTEST_PERIOD_S, (time.time() - self._started) / 1000))
-            time.sleep(period * jitter.uniform(0.5, 1.5))
+            time.sleep(period_s(time.time() - self._started) * jitter.uniform(0.5, 1.5))
             place, now = self._reader.read(stack_of(self._thread)), clocks()
-            if fetching := place.activity == "loader":
+            if fetching := any(name.startswith(_FETCHING) for name in place.above or place.below):
                 self._places[place] = self._places.get(place, 0) + now[0] - before[0]
             if fetching and was_fetching:
                 self._times = [total + end - start for total, end, start in zip(self._times, now, before, strict=True)]
@@ -176,8 +188,9 @@ class _WorkerSampler:
 
     def _report(self, last: bool) -> None:
         times, places, self._times, self._places = self._times, self._places, [0.0, 0.0, 0.0], {}
-        if places or last or not self._path.parent.exists():
-            line = json.dumps([self._stage, times, [(*place, seconds) for place, seconds in places.items()], last])
+        start_s, self._start_s = self._start_s, None
+        if places or start_s or last or not self._path.parent.exists():
+            line = json.dumps([self._stage, times, list(places.items()), start_s, last])
             with self._path.open("a") as file:
                 file.write(line + "\n")
 

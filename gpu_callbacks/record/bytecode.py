@@ -1,0 +1,157 @@
+"""Read what a frame is running from its bytecode, since its source may not be at hand.
+
+A running call is named as it is written: `torch.cat` and `float` for functions that a global name gives, `.item` for a
+method of anything else. Other instructions are `[]`, `if`, `format`, `operator`, or `python` between calls.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import sys
+from bisect import bisect_right
+from functools import lru_cache
+from types import BuiltinFunctionType, CodeType, ModuleType
+from typing import Any, NamedTuple
+
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
+_LOCALS = ("LOAD_FAST", "LOAD_DEREF")
+_PREPARING = ("PRECALL", "PUSH_NULL", "KW_NAMES", "EXTENDED_ARG")
+# Python 3.10 has no separate instruction for a conditional jump back, so there a test cannot be told from a loop.
+_TESTS = ("POP_JUMP_FORWARD_IF", "TO_BOOL", "UNARY_NOT", *(("POP_JUMP_IF",) if sys.version_info >= (3, 12) else ()))
+_DTYPES = ("dtype", "float", "half", "double", "long", "int", "uint", "bfloat", "bool")
+MOVES = (".to", ".cuda")
+
+
+class _Loop(NamedTuple):
+    offsets: range
+    lines: frozenset[int]
+    variables: frozenset[str]
+
+
+class Bytecode:
+    def __init__(self, code: CodeType) -> None:
+        self._code, self._instructions = code, list(dis.get_instructions(code))
+        self._offsets = [one.offset for one in self._instructions]
+        self._loops = [loop for index in range(len(self._offsets)) if (loop := self._loop_at(index))]
+
+    def running(self, offset: int, scope: dict[str, Any]) -> str:
+        index = max(0, bisect_right(self._offsets, offset) - 1)
+        if self._instructions[index].opname == "PRECALL":
+            index += 1
+        instruction = self._instructions[index]
+        if instruction.opname in _CALLS:
+            return self._call(index, scope)
+        if instruction.opname == "CALL_FUNCTION_EX":
+            return "call"
+        if instruction.opname.endswith(("SUBSCR", "_SLICE")) or instruction.argrepr == "[]":
+            return "[]"
+        if instruction.opname.startswith(_TESTS):
+            return "if"
+        if instruction.opname.startswith("FORMAT_"):
+            return "format"
+        return "operator" if instruction.opname.startswith(("BINARY", "INPLACE", "COMPARE", "UNARY")) else "python"
+
+    def moves(self) -> dict[int, str]:
+        """The calls of `.to` and `.cuda`, by offset."""
+        calls = {one.offset: self._call(at, {}) for at, one in enumerate(self._instructions) if one.opname in _CALLS}
+        return {offset: call for offset, call in calls.items() if call.partition("(")[0] in MOVES}
+
+    def loop_over(self, offset: int, outer_lines: set[int]) -> str | None:
+        """The local variables that the loops around this offset run over. Loops around `outer_lines` do not count."""
+        around = [loop for loop in self._loops if offset in loop.offsets and loop.lines.isdisjoint(outer_lines)]
+        return " ".join(sorted({name for loop in around for name in loop.variables})) if around else None
+
+    def locals_on(self, line: int) -> frozenset[str]:
+        loads = [one for one in self._instructions if one.opname.startswith(_LOCALS)]
+        values = [one.argval for one in loads if line_at(self._code, one.offset) == line]
+        names = {name for value in values for name in (value if isinstance(value, tuple) else [value])}
+        return frozenset(names - {"self", ".0"})
+
+    def _loop_at(self, index: int) -> _Loop | None:
+        instruction = self._instructions[index]
+        variables: frozenset[str] = frozenset()
+        if instruction.opname == "FOR_ITER":
+            offsets = range(instruction.offset, instruction.argval)
+            if not self._calls_its_items(index, offsets):
+                variables = self.locals_on(line_at(self._code, instruction.offset))
+        elif self._ends_a_while_loop(instruction):
+            offsets = range(instruction.argval, instruction.offset + 1)
+        else:
+            return None
+        lines = {line for start, _, line in self._code.co_lines() if line and start in offsets}
+        return _Loop(offsets, frozenset({*lines, line_at(self._code, offsets.start)}), variables)
+
+    def _ends_a_while_loop(self, jump: dis.Instruction) -> bool:
+        if "JUMP" not in jump.opname or "NO_INTERRUPT" in jump.opname or jump.argval > jump.offset:
+            return False
+        # An exception handler also jumps back, from beyond the function's return.
+        between = [one for one in self._instructions if jump.argval <= one.offset <= jump.offset]
+        return not any(one.opname.startswith("RETURN") for one in between)
+
+    def _calls_its_items(self, index: int, offsets: range) -> bool:
+        """As `for layer in layers: x = layer(x)` does."""
+        body = [(at, one) for at, one in enumerate(self._instructions) if one.offset in offsets]
+        header = self._instructions[index + 1 : index + 5]
+        items = {one.argval for one in header if one.opname == "STORE_FAST"}
+        callees = (self._instructions[self._callee(at)] for at, one in body if one.opname in _CALLS)
+        return any(callee.opname.startswith(_LOCALS) and callee.argval in items for callee in callees)
+
+    def _callee(self, call: int) -> int:
+        """The index of the last instruction that loads the function, which is the one before the arguments."""
+        instruction = self._instructions[call]
+        missing, index = (instruction.arg or 0) + int(instruction.opname.endswith("_KW")), call - 1
+        if self._instructions[index].opname == "PRECALL":
+            index -= 1
+        while index > 0 and (missing > 0 or self._instructions[index].opname in _PREPARING):
+            one = self._instructions[index]
+            # Both branches of a conditional expression are passed, but only one gives a value.
+            missing -= -1 if one.opname == "JUMP_FORWARD" else dis.stack_effect(one.opcode, one.arg, jump=False)
+            index -= 1
+        return index
+
+    def _call(self, call: int, scope: dict[str, Any]) -> str:
+        callee = index = self._callee(call)
+        attributes: list[str] = []
+        while self._instructions[index].opname in _ATTRIBUTES:
+            attributes.insert(0, self._instructions[index].argval)
+            index -= 1
+        root = self._instructions[index]
+        if root.opname in _GLOBALS and (known := _global_name(root.argval, scope)):
+            return ".".join([known, *attributes])
+        if not attributes:
+            return "call"
+        name = f".{attributes[-1]}"
+        return name + self._how_it_moves(callee, call) if name in MOVES else name
+
+    def _how_it_moves(self, callee: int, call: int) -> str:
+        arguments = self._instructions[callee + 1 : call]
+        constants = [
+            self._code.co_consts[one.arg or 0] for one in arguments if one.opname in ("KW_NAMES", "LOAD_CONST")
+        ]
+        if any(isinstance(names, tuple) and "non_blocking" in names for names in constants):
+            return "(non_blocking)"
+        names = [one.argval.lower() for one in arguments if isinstance(one.argval, str)]
+        is_type = names and (names[-1].rstrip("0123456789") in _DTYPES or names[-1].endswith("dtype"))
+        return "(dtype)" if is_type and self._instructions[call].arg == 1 else ""
+
+
+def _global_name(name: str, scope: dict[str, Any]) -> str | None:
+    """Of a module or a compiled function. Nothing of the user's is called to find out."""
+    if name not in scope:
+        return name if hasattr(builtins, name) else None
+    value = scope[name]
+    if issubclass(type(value), ModuleType):
+        return str(object.__getattribute__(value, "__name__"))
+    return f"{value.__module__}.{value.__name__}" if type(value) is BuiltinFunctionType and value.__module__ else None
+
+
+def line_at(code: CodeType, offset: int) -> int:
+    return next((line for start, end, line in code.co_lines() if start <= offset < end), None) or code.co_firstlineno
+
+
+@lru_cache(512)
+def bytecode_of(code: CodeType) -> Bytecode:
+    return Bytecode(code)

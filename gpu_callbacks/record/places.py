@@ -1,0 +1,179 @@
+"""Condense a thread's stack to the user's lines and the library functions around them. Nothing is judged here."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sysconfig
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from types import CodeType
+from typing import Any, NamedTuple
+
+from gpu_callbacks.model.packages import FRAMEWORKS, package_of
+from gpu_callbacks.record.bytecode import bytecode_of, line_at
+from gpu_callbacks.record.snapshot import Frame
+
+MOST_LINES = 6  # of the user's, from the innermost
+INNERMOST_KEPT = 6  # library functions; beyond these, only where the stack enters and leaves each package
+_STDLIB = os.path.normcase(sysconfig.get_path("stdlib") + os.sep)
+_COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
+_WRAPPERS = ("__torch_function__", "handle_torch_function", "_wrapped_call_impl", "decorate_context")
+
+
+class UserLine(NamedTuple):
+    file: str
+    line: int
+    function: str
+    loop_over: str | None
+
+
+class Place(NamedTuple):
+    """The fields mean what those of a `Site` do."""
+
+    lines: tuple[UserLine, ...] = ()  # innermost first
+    above: tuple[str, ...] = ()
+    below: tuple[str, ...] = ()
+    call: str | None = None
+    callback: str | None = None
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> Place:
+        lines, above, below, call, callback = fields
+        return cls(tuple(UserLine(*line) for line in lines), tuple(above), tuple(below), call, callback)
+
+
+class _Function(NamedTuple):
+    code: CodeType  # kept so that its id stays its own
+    is_users: bool
+    name: str
+    callback: str | None
+
+
+class StackReader:
+    def __init__(self, callbacks: Mapping[int, str] | None = None, user_file: str | None = None) -> None:
+        """`callbacks` names code objects by id. `user_file` is the user's even if it is installed."""
+        self._callbacks, self._user_file = callbacks or {}, user_file
+        self._functions: dict[int, _Function] = {}
+        self._user_lines: dict[tuple[int, int], UserLine] = {}
+        self._calls: dict[tuple[int, int], str] = {}
+        self._loop_stack: list[CodeType] = []
+        self._loop_lines: dict[int, set[int]] = {}
+        self.user_files: set[str] = set()
+        self.saw_autocast = False
+
+    def note_training_loop(self, stack: list[Frame]) -> None:
+        """This stack is where a batch is handed over, so the loops that it is in run over steps, not within one."""
+        self._loop_stack = [code for code, _, _ in reversed(stack)]
+        for code, offset, scope in stack:
+            if self._function(code, scope).is_users:
+                self._loop_lines[id(code)] = {*self._loop_lines.get(id(code), ()), line_at(code, offset)}
+        self._user_lines = {}
+
+    def read(self, stack: list[Frame]) -> Place:
+        """`stack` has the innermost frame first."""
+        frames = [frame for frame in self._within_the_loop(stack) if frame[0].co_name not in _WRAPPERS]
+        lines: list[UserLine] = []
+        above: list[str] = []
+        below: list[str] = []
+        callback = inner = None
+        for code, offset, scope in frames:
+            function = self._function(code, scope)
+            callback = function.callback or callback
+            if not function.is_users:
+                (above if lines else below).append(function.name)
+            elif inner and inner.co_name in _COMPREHENSIONS and inner in code.co_consts:
+                lines[-1] = self._in_comprehension(lines[-1], code, offset)
+            else:
+                lines.append(self._user_line(code, offset))
+            inner = code if function.is_users else None
+        call = self._running(*frames[0]) if frames else None
+        return Place(tuple(lines[:MOST_LINES]), _condensed(above, 1), _condensed(below, INNERMOST_KEPT), call, callback)
+
+    def copies(self) -> list[Place]:
+        """The calls of `.to` and `.cuda` that run in every step, in the user's functions that were seen."""
+        found = []
+        for function in [function for function in self._functions.copy().values() if function.is_users]:
+            bytecode, holds_the_loop = bytecode_of(function.code), id(function.code) in self._loop_lines
+            for offset, call in bytecode.moves().items():
+                if not holds_the_loop or bytecode.loop_over(offset, set()) is not None:
+                    found.append(Place((self._user_line(function.code, offset),), call=call))
+        return list(dict.fromkeys(found))
+
+    def _within_the_loop(self, stack: list[Frame]) -> list[Frame]:
+        """Without the frames that merely lead to the training loop, or to a worker's."""
+        for depth, (code, _, _) in enumerate(stack):
+            if code.co_name == "_worker_loop":
+                return stack[:depth]
+        shared = 0
+        for (code, _, _), loop_code in zip(reversed(stack), self._loop_stack, strict=False):
+            if code is not loop_code:
+                break
+            shared += 1
+        return stack[: len(stack) - max(0, shared - 1)]
+
+    def _user_line(self, code: CodeType, offset: int) -> UserLine:
+        known, key = self._user_lines, (id(code), offset)
+        if key not in known:
+            loop_over = bytecode_of(code).loop_over(offset, self._loop_lines.get(id(code), set()))
+            known[key] = UserLine(code.co_filename, line_at(code, offset), code.co_name, loop_over)
+        return known[key]
+
+    def _in_comprehension(self, inner: UserLine, code: CodeType, offset: int) -> UserLine:
+        """A comprehension is a loop of the function that holds it."""
+        outer = self._user_line(code, offset)
+        variables = {*bytecode_of(code).locals_on(outer.line), *(outer.loop_over or "").split()}
+        return UserLine(inner.file, inner.line, outer.function, " ".join(sorted(variables)))
+
+    def _running(self, code: CodeType, offset: int, scope: dict[str, Any]) -> str:
+        if (key := (id(code), offset)) not in self._calls:
+            self._calls[key] = bytecode_of(code).running(offset, scope)
+        return self._calls[key]
+
+    def _function(self, code: CodeType, scope: dict[str, Any]) -> _Function:
+        return self._functions.get(id(code)) or self._learn(code, str(scope.get("__name__")))
+
+    def _learn(self, code: CodeType, module: str) -> _Function:
+        file = code.co_filename
+        installed = (
+            "-packages" + os.sep in file
+            or os.path.normcase(file).startswith(_STDLIB)
+            or (file[:1] == "<" and module != "__main__")
+            or package_of(module) in (*FRAMEWORKS, "torch")
+        )
+        is_users = file == self._user_file or not installed
+        if is_users:
+            self.user_files.add(file)
+        if (is_users and "autocast" in code.co_names) or code.co_name == "decorate_autocast":
+            self.saw_autocast = True
+        name = f"{module}.{getattr(code, 'co_qualname', code.co_name)}"
+        self._functions[id(code)] = function = _Function(code, is_users, name, self._callbacks.get(id(code)))
+        return function
+
+
+def _condensed(innermost_first: list[str], kept_whole: int) -> tuple[str, ...]:
+    """Outermost first, and each function once."""
+    names = innermost_first[:kept_whole]
+    for _, group in groupby(innermost_first, _part_of_a_library):
+        run = list(group)
+        names += [run[0], run[-1]]
+    return tuple(name for name in dict.fromkeys(reversed(innermost_first)) if name in names)
+
+
+def _part_of_a_library(name: str) -> list[str]:
+    """torch's modules differ as much as whole libraries do."""
+    return name.split(".")[: 4 if name.startswith("torch.utils.") else 2 if name.startswith("torch.") else 1]
+
+
+def name_callbacks(callbacks: Iterable[Any]) -> dict[int, str]:
+    """The id of each method's code, with its callback's name. Code that two callbacks share names neither."""
+    owners: dict[int, set[str]] = {}
+    for callback in callbacks:
+        bases = [
+            base for base in type(callback).__mro__ if not base.__module__.startswith(("gpu_callbacks", "fastcore"))
+        ]
+        spaces = [vars(base) for base in bases if base.__name__ != "Callback"] + [getattr(callback, "__dict__", {})]
+        for member in (member for space in spaces for member in space.values()):
+            if inspect.isfunction(member) and (code := getattr(inspect.unwrap(member), "__code__", None)):
+                owners.setdefault(id(code), set()).add(type(callback).__name__)
+    return {code: names.pop() for code, names in owners.items() if len(names) == 1}

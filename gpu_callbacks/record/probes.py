@@ -1,0 +1,79 @@
+"""What a stack does not show: whether the GPU has work at that moment, and whether the running call blocks.
+
+Both are asked from the sampler's thread, and both give None where they cannot be asked safely.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+RELAXED_CAPTURE_MODE = 2  # cudaStreamCaptureModeRelaxed
+SLOW_QUERY_S = 0.001
+LOOK_S = 0.00025  # longer than any launch
+
+
+class GpuQueue:
+    """Create it on the training thread."""
+
+    def __init__(self, device: str) -> None:
+        cuda = sys.modules["torch"].cuda
+        stream = cuda.default_stream(device)
+        # Asking about a stream while a CUDA graph is captured on it is an error. The default one is never captured.
+        self._stream: Any = stream if stream == cuda.current_stream(device) else None
+        self._relaxed = False
+
+    def is_busy(self) -> bool | None:
+        if self._stream is not None and not self._relaxed:
+            self._relaxed = _allow_calls_during_capture()
+            self._stream = self._stream if self._relaxed else None
+        if self._stream is None:
+            return None
+        began = time.perf_counter()
+        try:
+            done = self._stream.query()
+        except RuntimeError:  # CUDA has failed, which the training thread is told too
+            self._stream = None
+            return None
+        # The driver may hold a query back while the training thread waits in a copy.
+        return not done or time.perf_counter() - began > SLOW_QUERY_S
+
+
+def _allow_calls_during_capture() -> bool:
+    """By default, a query from any thread spoils the capture of a CUDA graph. This exempts the calling thread."""
+    if sys.platform != "linux":
+        return False
+    exchange = getattr(ctypes.CDLL(None), "cudaThreadExchangeStreamCaptureMode", None)
+    return exchange is not None and exchange(ctypes.byref(ctypes.c_int(RELAXED_CAPTURE_MODE))) == 0
+
+
+class CallProbe:
+    """Tells a long call from a short one by the CPU clock of the thread that created this."""
+
+    def __init__(self) -> None:
+        self._clock = time.pthread_getcpuclockid(threading.get_ident()) if sys.platform == "linux" else None
+        self._libc_with_gil: Any = ctypes.PyDLL(None) if sys.platform == "linux" else None
+
+    def blocks(self) -> bool | None:
+        """A short call ends, so the thread stops while we hold the GIL, and runs again once we let go."""
+        if self._clock is None:
+            return None
+        try:
+            if self._cpu_share(self._clock, self._sleep_with_gil) > 0.5:
+                return True
+            return self._cpu_share(self._clock, time.sleep) < 0.1
+        except OSError:  # the thread has ended
+            return None
+
+    def _sleep_with_gil(self, seconds: float) -> None:
+        self._libc_with_gil.usleep(round(seconds * 1e6))
+
+    @staticmethod
+    def _cpu_share(clock: int, sleep: Callable[[float], None]) -> float:
+        began, cpu_before = time.perf_counter(), time.clock_gettime(clock)
+        sleep(LOOK_S)
+        return (time.clock_gettime(clock) - cpu_before) / (time.perf_counter() - began)

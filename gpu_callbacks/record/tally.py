@@ -1,0 +1,126 @@
+"""Add up stack samples, and give them as `Site`s."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from gpu_callbacks.model.facts import Line, Site
+from gpu_callbacks.record.places import Place, UserLine
+
+MOST_SITES = 200  # beyond the largest, a place keeps only its outline
+ENOUGH_LOOKS = 8  # at one call, to know whether it blocks
+
+
+class Sighting(NamedTuple):
+    stage: str
+    phase: str
+    place: Place
+    gpu_busy: bool | None = None
+    between_epochs: bool = False
+
+    @property
+    def at_call(self) -> tuple[object, ...]:
+        """The same for every stack that ends in this call."""
+        return self.place.below[-1:] or self.place.lines[:1], self.place.call, self.gpu_busy
+
+
+@dataclass(frozen=True)
+class Total:
+    seconds: float
+    held_s: float = 0.0
+    first_step: int | None = None
+    last_step: int | None = None
+    steps: int = 0
+
+    def __add__(self, other: Total) -> Total:
+        rows = [row for row in (self.first_step, self.last_step, other.first_step, other.last_step) if row is not None]
+        same_step = other.first_step is not None and other.first_step == self.last_step
+        steps = self.steps + other.steps - int(same_step)
+        seconds, held_s = self.seconds + other.seconds, self.held_s + other.held_s
+        return Total(seconds, held_s, min(rows, default=None), max(rows, default=None), steps)
+
+
+Totals = dict[Sighting, Total]
+
+
+def add_to(totals: Totals, sighting: Sighting, total: Total) -> None:
+    totals[sighting] = totals[sighting] + total if sighting in totals else total
+
+
+class Tally:
+    """Each sighting is added by one thread, and any may read."""
+
+    def __init__(self) -> None:
+        self._totals: Totals = {}
+        self._looks: dict[tuple[object, ...], list[bool]] = {}
+
+    def add(self, sighting: Sighting, total: Total) -> None:
+        add_to(self._totals, sighting, total)
+
+    def wants_a_look(self, sighting: Sighting) -> bool:
+        return len(self._looks.get(sighting.at_call, ())) < ENOUGH_LOOKS
+
+    def add_look(self, sighting: Sighting, blocked: bool) -> None:
+        self._looks.setdefault(sighting.at_call, []).append(blocked)
+
+    def sites(self, more: Totals | None = None) -> list[Site]:
+        totals = self._totals.copy()
+        for sighting, total in (more or {}).items():
+            add_to(totals, sighting, total)
+        ranked = sorted(totals, key=lambda sighting: -totals[sighting].seconds)
+        for sighting in ranked[MOST_SITES:]:
+            add_to(totals, sighting._replace(place=_outline(sighting.place)), totals.pop(sighting))
+        return [self._site(sighting, total) for sighting, total in totals.items()]
+
+    def _site(self, sighting: Sighting, total: Total) -> Site:
+        looks = self._looks.get(sighting.at_call)
+        return replace(
+            make_site(sighting.stage, sighting.phase, sighting.place),
+            seconds=round(total.seconds, 4),
+            steps=total.steps,
+            gpu_busy=sighting.gpu_busy,
+            blocked_pct=round(100 * sum(looks) / len(looks)) if looks else None,
+            held_pct=round(100 * total.held_s / total.seconds) if total.held_s else None,
+            between_epochs=sighting.between_epochs,
+            first_step=total.first_step,
+            last_step=total.last_step,
+        )
+
+
+def _outline(place: Place) -> Place:
+    """The user's lines, and the first function of each part of torch and of each other library."""
+    firsts: dict[tuple[str, ...], str] = {}
+    for name in place.below:
+        firsts.setdefault(tuple(name.split(".")[: 2 if name.startswith("torch.") else 1]), name)
+    return place._replace(below=tuple(firsts.values()), call=None) if place.below else place
+
+
+def make_site(stage: str, phase: str, place: Place) -> Site:
+    lines = [_line(line) for line in place.lines]
+    innermost = vars(lines[0]) if lines else {}
+    return Site(
+        stage,
+        phase,
+        **innermost,
+        callers=lines[1:],
+        above=list(place.above),
+        below=list(place.below),
+        call=place.call,
+        callback=place.callback,
+    )
+
+
+def _line(line: UserLine) -> Line:
+    source = linecache.getline(line.file, line.line).strip()[:200]
+    return Line(_shown(line.file), line.line, line.function, source or None, line.loop_over)
+
+
+def _shown(file: str) -> str:
+    """A notebook cell goes by its number, not by the temporary file that it was compiled as."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    label = name_of(file) if name_of else None
+    return " ".join(label) if label else file
