@@ -5,36 +5,50 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from gpu_callbacks.analysis.timeline import ENOUGH_S, ENOUGH_STEPS, Timeline
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.idle import Charge, host_s, idle_s
+from gpu_callbacks.analysis.plan import Offer
+from gpu_callbacks.analysis.timeline import ENOUGH_S, ENOUGH_STEPS
 from gpu_callbacks.model.report import Finding
 
 COSTLY_SHARE = 0.15  # of the fit after start-up: less is within what a sound job loses here and there
-COSTLY_S = 0.2  # less cannot be told from one hiccup of the machine
-WORTHWHILE = 1.1  # a smaller predicted speedup is within the model's error, so the setting is not advised
+NOTICEABLE_SHARE = 0.03  # stack samples cannot tell less from nothing
+HICCUP_S = 0.2  # less cannot be told from one hiccup of the machine
 BUSY_PCT = 70  # well-fed real jobs reach this and no more, between launches and copies
 IDLE_PCT = 50  # below this, "idle much of the time" is plainly true
+MAKE_ROOM = "Find it with nvidia-smi and stop it if it is yours, or pick a free card with CUDA_VISIBLE_DEVICES"
 
-Rule = Callable[[Timeline], Finding | None]
+Rule = Callable[[Evidence], Offer | Finding | None]
 RULES: dict[Rule, tuple[str, ...]] = {}
 T = TypeVar("T")
+R = TypeVar("R", bound=Rule)
 
 
 class Unknown(Exception):
     """Raised by a rule that lacks its evidence. The text goes into `not_checked`."""
 
 
-def rule(*ids: str) -> Callable[[Rule], Rule]:
-    """Register a function that gives a finding with one of these ids, or None."""
+def rule(*ids: str) -> Callable[[R], R]:
+    """Register a function that gives a finding with one of these ids, an offer of one, or None."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: R) -> R:
         RULES[function] = ids
         return function
 
     return register
 
 
-def costly(fit: Timeline, seconds: float) -> bool:
-    return seconds >= max(COSTLY_SHARE * fit.steady_s, COSTLY_S)
+def costly(fit: Evidence, seconds: float) -> bool:
+    return seconds >= max(COSTLY_SHARE * fit.steady_s, HICCUP_S)
+
+
+def noticeable(fit: Evidence, seconds: float) -> bool:
+    return seconds >= max(NOTICEABLE_SHARE * fit.steady_s, HICCUP_S)
+
+
+def worth_offering(fit: Evidence, charges: list[Charge]) -> bool:
+    """Work that is hidden now counts too, as another fix may lay it bare. The plan drops what would gain nothing."""
+    return noticeable(fit, max(idle_s(charges), host_s(one for one in charges if not one.waiting)))
 
 
 def need(value: T | None, reason: str) -> T:
@@ -43,42 +57,53 @@ def need(value: T | None, reason: str) -> T:
     return value
 
 
-def need_steps(fit: Timeline) -> None:
+def need_steps(fit: Evidence) -> None:
     if fit.from_outside:
         raise Unknown("training steps cannot be seen from outside the program")
     if not fit.has_steps:
-        failure = fit.fit.faults.get("recording steps")
+        failure = fit.facts.faults.get("recording steps")
         raise Unknown(f"recording steps failed: {failure}" if failure else f"fewer than {ENOUGH_STEPS} steps ran")
 
 
-def need_stacks(fit: Timeline) -> None:
+def need_stacks(fit: Evidence) -> None:
     need_steps(fit)
-    if not fit.fit.sites or "stack sampling" in fit.fit.faults:
-        raise Unknown("a flat CSV has no stack samples" if fit.fit.source == "csv" else "there are no stack samples")
+    if not fit.facts.sites or "stack sampling" in fit.facts.faults:
+        raise Unknown("there are no stack samples")
 
 
-def need_gpu(fit: Timeline) -> None:
-    if not (fit.fit.on_cuda or (fit.from_outside and fit.fit.device != "cpu" and len(fit.all_samples.gpu.dropna()))):
+def need_idle_steps(fit: Evidence) -> None:
+    """For causes within a step, which cost time only while the GPU is idle."""
+    need_stacks(fit)
+    if not fit.idle.steps_are_known:
+        raise Unknown(_why_no_util(fit))
+
+
+def need_gpu(fit: Evidence) -> None:
+    if not (fit.facts.on_cuda or (fit.from_outside and not fit.on_cpu and len(fit.all_samples.gpu.dropna()))):
         raise Unknown("no NVIDIA GPU was in use")
 
 
-def need_util(fit: Timeline) -> float:
+def need_util(fit: Evidence) -> float:
     """The utilisation after start-up."""
     need_gpu(fit)
     if not fit.from_outside:
         need_steps(fit)
+    return need(fit.steady_util_pct, _why_no_util(fit))
+
+
+def _why_no_util(fit: Evidence) -> str:
     too_short = fit.util_pct is not None or (not fit.from_outside and fit.steady_s < ENOUGH_S)
     reason = "too few readings of utilisation" if too_short else "the GPU gave no utilisation"
-    return need(fit.steady_util_pct, fit.fit.faults.get("NVML", reason))
+    return fit.facts.faults.get("NVML", reason)
 
 
-def waiter(fit: Timeline) -> str:
-    return "Training" if fit.fit.device == "cpu" else "The GPU"
+def waiter(fit: Evidence) -> str:
+    return "Training" if fit.on_cpu else "The GPU"
 
 
-def per_step_ms(fit: Timeline, seconds: float) -> float:
+def per_step_ms(fit: Evidence, seconds: float) -> float:
     return round(1000 * seconds / max(1, len(fit.train)), 2)
 
 
-def share_pct(fit: Timeline, seconds: float) -> float:
+def share_pct(fit: Evidence, seconds: float) -> float:
     return round(100 * seconds / (fit.wall_s or 1), 1)

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpu_callbacks.analysis.budget import Budget
+from gpu_callbacks.analysis.frameworks import Framework, framework_of
 from gpu_callbacks.model.facts import Fit, Loader
 from gpu_callbacks.model.report import Stretch
 from gpu_callbacks.model.tables import NVML_LAG_S, RunData, durations, mean_over
 
+STAGES = ("train", "valid")
 ENOUGH_STEPS = 5
 ENOUGH_S = 1.0  # NVML averages over up to a second, so it says little about less
 NEIGHBOUR_UTIL_PCT = 20  # a desktop stays below this
@@ -31,19 +32,23 @@ def weighted_mean(values: pd.Series[float], weights: pd.Series[float]) -> float 
 
 
 class Timeline:
-    def __init__(self, run: RunData, fit: Fit) -> None:
-        self.run, self.fit = run, fit
-        self.steps, self.all_samples = run.rows(fit)
+    def __init__(self, run: RunData, facts: Fit) -> None:
+        self.run, self.facts = run, facts
+        self.steps, self.all_samples = run.rows(facts)
+
+    @cached_property
+    def framework(self) -> Framework:
+        return framework_of(self.facts)
 
     @cached_property
     def samples(self) -> pd.DataFrame:
         """Of the training device. A log or a watched command has no such device: there, of the cards that work."""
         samples = self.all_samples
-        if self.fit.gpu is not None:
-            return samples[samples.gpu.fillna(self.fit.gpu) == self.fit.gpu]
-        if self.fit.command and self.fit.command.gpus:
-            samples = samples[samples.gpu.isin(self.fit.command.gpus)]
-        elif self.fit.command:
+        if self.facts.gpu is not None:
+            return samples[samples.gpu.fillna(self.facts.gpu) == self.facts.gpu]
+        if self.facts.command and self.facts.command.gpus:
+            samples = samples[samples.gpu.isin(self.facts.command.gpus)]
+        elif self.facts.command:
             return samples
         means = samples.groupby("gpu").gpu_util_pct.mean()
         working = means[(means >= 5) | (means == means.max())].index if means.max() > 0 else means.index
@@ -51,12 +56,25 @@ class Timeline:
 
     @property
     def from_outside(self) -> bool:
-        return self.fit.source in ("nvidia-smi", "watch")
+        return not self.framework.sees_steps
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.facts.device == "cpu"
+
+    @cached_property
+    def epochs(self) -> int:
+        return int(self.steps.epoch.nunique())
 
     @cached_property
     def wall_s(self) -> float | None:
-        last = known(self.steps.time_s.max(), 4)
-        return self.fit.wall_s if last is None else max(last, self.fit.wall_s or 0)
+        """A framework's teardown is left out, except while the GPU still works on the last steps."""
+        facts, last = self.facts, known(self.steps.time_s.max(), 4)
+        if last is None:
+            return facts.wall_s
+        if facts.trained_s is not None and facts.wall_s:
+            return round(min(facts.wall_s, max(facts.trained_s, self._last_step_done_s)), 4)
+        return max(last, facts.wall_s or 0)
 
     @cached_property
     def startup_steps(self) -> int:
@@ -89,10 +107,12 @@ class Timeline:
         ahead = (gap + on_gpu - (data + other + host)).cumsum()
         floor = ahead.clip(upper=ahead - (on_gpu - host)).rolling(200, min_periods=1).min()
         stage_epoch = steps.epoch.groupby(steps.stage).diff().fillna(1)
+        first = (steps.batch == 0).fillna(stage_epoch != 0).astype(bool)
         rows = pd.DataFrame(
             {
                 "train": steps.stage == "train",
-                "first": (steps.batch == 0).fillna(stage_epoch != 0).astype(bool),
+                "first": first,
+                "turn": first | (steps.stage != steps.stage.shift()),
                 "data": data,
                 "other": other,
                 "host": host,
@@ -124,9 +144,12 @@ class Timeline:
     def valid(self) -> pd.DataFrame:
         return self.rows[~self.rows.train]
 
+    def of_stage(self, stage: str) -> pd.DataFrame:
+        return self.train if stage == "train" else self.valid
+
     @property
     def has_steps(self) -> bool:
-        return len(self.train) + 1 >= ENOUGH_STEPS and "recording steps" not in self.fit.faults
+        return len(self.train) + 1 >= ENOUGH_STEPS and "recording steps" not in self.facts.faults
 
     def util_between(self, begin_s: float, end_s: float) -> float | None:
         """The mean utilisation. A sample stands for the time since the one before."""
@@ -142,64 +165,78 @@ class Timeline:
     @cached_property
     def util_pct(self) -> float | None:
         if self.from_outside:
-            return None if self.fit.device == "cpu" else known(self.samples.gpu_util_pct.mean(), 2)
+            return None if self.facts.device == "cpu" else known(self.samples.gpu_util_pct.mean(), 2)
         return known(self.util_between(0, self.wall_s or 0))
 
     @cached_property
     def active_samples(self) -> pd.DataFrame:
         """A watched command's first and last seconds are imports and clean-up, if its work is seen between them."""
-        if self.fit.command and not self.fit.command.gpus:
+        if self.facts.command and not self.facts.command.gpus:
             return self.samples.iloc[:0]
         working = self.samples.index[self.samples.gpu_util_pct > 0]
-        return self.samples.loc[working[0] : working[-1]] if self.fit.command and len(working) else self.samples
+        return self.samples.loc[working[0] : working[-1]] if self.facts.command and len(working) else self.samples
 
     @cached_property
     def steady_util_pct(self) -> float | None:
-        """After start-up, and None unless there is enough of it to judge by."""
+        """From start-up to the last step, and None unless there is enough of it to judge by."""
         if self.from_outside:
             util = self.active_samples.gpu_util_pct
             return float(util.mean()) if util.count() >= ENOUGH_STEPS else None
         measured_s = self.rows.seconds[self.rows.util.notna()].sum()
-        if not self.has_steps or self.steady_s < ENOUGH_S or measured_s < self.rows.seconds.sum() / 2:
+        if not self.has_steps or self.steady_s - self.tail_s < ENOUGH_S or measured_s < self.rows.seconds.sum() / 2:
             return None
-        return self.util_between(self.startup_s, self.wall_s or 0)
+        return self.util_between(self.startup_s, (self.wall_s or 0) - self.tail_s)
 
-    @cached_property
-    def busy_s(self) -> float | None:
-        """How long kernels ran during the training steps after start-up."""
-        if self.steady_util_pct is None:
+    def idle_s(self, stage: str) -> float | None:
+        """How long no kernel ran during a stage, by NVML. None where it does not say, or counts another process."""
+        if self.steady_util_pct is None or self.has_neighbours:
             return None
-        in_validation = min((self.valid.util * self.valid.seconds).sum() / 100, self.valid.on_gpu.sum())
-        return float(np.clip(self.steady_util_pct / 100 * self.steady_s - in_validation, 0, self.train.on_gpu.sum()))
+        valid_s = float(self.valid.seconds.sum())
+        # Readings blur the edges of a short validation, and its gaps are known to be idle.
+        busy_s = min(float((self.valid.util * self.valid.seconds).sum()) / 100, float(self.valid.on_gpu.sum()))
+        if stage == "valid":
+            return valid_s - busy_s
+        return max(0.0, (1 - self.steady_util_pct / 100) * float(self.rows.seconds.sum()) - (valid_s - busy_s))
+
+    def nvml_error_s(self, stage: str) -> float:
+        return NVML_ERROR * float(self.of_stage(stage).seconds.sum())
 
     @cached_property
     def has_neighbours(self) -> bool:
         """Other processes that may be in the utilisation. Those that were idle when the fit began are not."""
-        listed, before = self.samples.other_processes.dropna(), self.fit.util_before_pct
+        listed, before = self.samples.other_processes.dropna(), self.facts.util_before_pct
         idle = listed.iloc[0] if len(listed) and before is not None and before < NEIGHBOUR_UTIL_PCT else 0
         return bool((listed > idle).any())
 
     @cached_property
-    def wait_s(self) -> float:
-        """Waiting for training batches that cost time. Transforms on the GPU run in the wait, and are not idle."""
-        waited = float(self.train.waited.sum())
-        if self.steady_util_pct is None or self.has_neighbours:
-            return waited
-        return min(waited, self.steady_s * (1 - self.steady_util_pct / 100 + NVML_ERROR))
-
-    @cached_property
-    def pause_s(self) -> float:
-        """Time between steps, and after the last, that the GPU's queue did not hide."""
+    def tail_s(self) -> float:
+        """From the GPU's end of the last step to the end of the fit."""
         if not len(self.rows):
             return self.steady_s
         still_queued = self.steps.gap_ms.notna().any() and pd.isna(self.steps.gap_ms.iloc[-1])
-        tail = (self.wall_s or 0) - self.steps.time_s.iloc[-1] - self.rows.lag_after.iloc[-1]
-        return float(self.rows.paused.sum() + (0 if still_queued else max(0, tail)))
+        return 0.0 if still_queued else max(0.0, (self.wall_s or 0) - self._last_step_done_s)
+
+    @property
+    def _last_step_done_s(self) -> float:
+        return float(self.steps.time_s.iloc[-1] + (self.rows.lag_after.iloc[-1] if len(self.rows) else 0))
+
+    @property
+    def pause_s(self) -> float:
+        """Time between steps, and after the last, that the GPU's queue did not hide."""
+        return float(self.rows.paused.sum()) + self.tail_s
+
+    def loader_shares(self, stage: str) -> tuple[float, float] | None:
+        """Of its fetching time, what the loader spent computing, and waiting for a core."""
+        rows = self.of_stage(stage)
+        steps, weights = self.steps.loc[rows.index], rows.seconds if self.loader(stage).num_workers else rows.data
+        if (cpu := weighted_mean(steps.loader_cpu_pct, weights)) is None:
+            return None
+        return min(cpu, 100) / 100, (weighted_mean(steps.loader_runqueue_pct, weights) or 0) / 100
 
     def loader(self, stage: str = "train") -> Loader:
         """From the table where the facts are missing, as in a flat CSV."""
-        if stage in self.fit.loaders:
-            return self.fit.loaders[stage]
+        if stage in self.facts.loaders:
+            return self.facts.loaders[stage]
         steps = self.steps[self.steps.stage == stage]
         workers, size = known(steps.num_workers.max()), known(steps.batch_size.max())
         return Loader(None if workers is None else int(workers), None if size is None else int(size))
@@ -207,12 +244,16 @@ class Timeline:
     @property
     def cores(self) -> float | None:
         """This rank's share of the machine's."""
-        return self.fit.machine.cores and self.fit.machine.cores / (1 if self.fit.own_cores else self.fit.local_ranks)
+        return self.facts.machine.cores and self.facts.machine.cores / (
+            1 if self.facts.own_cores else self.facts.local_ranks
+        )
 
     @property
     def total_mib(self) -> float | None:
         return (
-            known(self.samples.mem_total_mib.max()) or known(self.steps.mem_total_mib.max()) or self.fit.card.memory_mib
+            known(self.samples.mem_total_mib.max())
+            or known(self.steps.mem_total_mib.max())
+            or self.facts.card.memory_mib
         )
 
     @property
@@ -224,10 +265,6 @@ class Timeline:
         samples = known(self.steps.batch_size[self.steps.stage == "train"].sum(min_count=1))
         return samples / self.wall_s if samples and self.wall_s else None
 
-    def speedup(self, saved_s: float) -> float:
-        wall_s = self.wall_s or 0
-        return round(wall_s / max(wall_s - saved_s, wall_s / 100), 2)
-
     @cached_property
     def stretches(self) -> list[Stretch]:
         """Training steps alone, so that start-up and validation do not blur the comparison."""
@@ -238,27 +275,13 @@ class Timeline:
             samples = known(steps.batch_size.sum(min_count=1))
             found.append(
                 Stretch(
-                    self.fit.fit,
+                    self.facts.fit,
                     int(steps.epoch.iloc[0]),
                     int(steps.epoch.iloc[-1]),
                     known(rows.trainable_pct.iloc[0], 2),
                     known(weighted_mean(rows.util, rows.seconds)) if seconds >= ENOUGH_S / 2 else None,
                     known(samples / seconds) if samples and seconds > 0 else None,
+                    known(1000 * seconds / len(rows), 2),
                 )
             )
-        return found or [Stretch(self.fit.fit, 0, 0, known(self.steps.trainable_pct.max(), 2), None, None)]
-
-    @cached_property
-    def siblings(self) -> list[Timeline]:
-        """The other fits of the same callback."""
-        own = self.fit
-        fits = [fit for fit in self.run.fits if (fit.callback, fit.rank) == (own.callback, own.rank) and fit is not own]
-        return [Timeline(self.run, fit) for fit in fits]
-
-    @cached_property
-    def other_ranks(self) -> list[Timeline]:
-        return [Timeline(self.run, fit) for fit in self.run.ranks(self.fit.fit) if fit is not self.fit]
-
-    @cached_property
-    def budget(self) -> Budget:
-        return Budget(self)
+        return found or [Stretch(self.facts.fit, 0, 0, known(self.steps.trainable_pct.max(), 2), None, None)]

@@ -16,6 +16,10 @@ class Location:
     source: str | None = None
     library: str | None = None  # the library function that this line was in
 
+    def __str__(self) -> str:
+        name = self.file.replace("\\", "/").rpartition("/")[2]
+        return f"{name}:{self.line} in {self.function}"
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -29,6 +33,22 @@ class Finding:
     change: dict[str, Any] = field(default_factory=dict)
     speedup: float | None = None
     cost_s: float | None = None  # of this fit's wall time
+    speedup_limit: float | None = None  # if the cause cost nothing
+
+
+@dataclass(frozen=True)
+class PlanStep:
+    id: str
+    speedup: float  # of this fix together with all before it
+
+
+@dataclass(frozen=True)
+class IdleLine:
+    file: str
+    line: int
+    function: str
+    source: str | None
+    idle_s: float
 
 
 @dataclass(frozen=True)
@@ -47,6 +67,7 @@ class Stretch:
     trainable_pct: float | None
     gpu_util_pct: float | None
     samples_per_s: float | None
+    step_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +105,8 @@ class Diagnosis:
     not_checked: list[NotChecked] = field(default_factory=list)
     gpus: list[GpuUse] = field(default_factory=list)
     stretches: list[Stretch] = field(default_factory=list)  # earlier fits of the callback, then this one
+    plan: list[PlanStep] = field(default_factory=list)
+    idle_lines: list[IdleLine] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

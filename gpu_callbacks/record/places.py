@@ -6,7 +6,7 @@ import inspect
 import os
 import sysconfig
 from collections.abc import Iterable, Mapping
-from itertools import groupby
+from itertools import dropwhile, groupby
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -64,6 +64,8 @@ class StackReader:
 
     def note_training_loop(self, stack: list[Frame]) -> None:
         """This stack is where a batch is handed over, so the loops that it is in run over steps, not within one."""
+        if self._user_file:  # the loop is the user's own, and what it calls to get a batch is within it
+            stack = list(dropwhile(lambda frame: not self._function(frame[0], frame[2]).is_users, stack))
         self._loop_stack = [code for code, _, _ in reversed(stack)]
         for code, offset, scope in stack:
             if self._function(code, scope).is_users:
@@ -80,6 +82,8 @@ class StackReader:
         for code, offset, scope in frames:
             function = self._function(code, scope)
             callback = function.callback or callback
+            if function.name.startswith("gpu_callbacks.") and not function.is_users and (lines or below):
+                continue
             if not function.is_users:
                 (above if lines else below).append(function.name)
             elif inner and inner.co_name in _COMPREHENSIONS and inner in code.co_consts:

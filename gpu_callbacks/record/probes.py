@@ -39,8 +39,8 @@ class GpuQueue:
         except RuntimeError:  # CUDA has failed, which the training thread is told too
             self._stream = None
             return None
-        # The driver may hold a query back while the training thread waits in a copy.
-        return not done or time.perf_counter() - began > SLOW_QUERY_S
+        # The driver may hold a query back while the training thread waits in a copy, and then it comes too late.
+        return None if done and time.perf_counter() - began > SLOW_QUERY_S else not done
 
 
 def _allow_calls_during_capture() -> bool:

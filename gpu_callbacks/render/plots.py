@@ -29,7 +29,7 @@ MOST_NAMED_GPUS = 8
 FROZEN_BELOW_PCT = 99.5
 BLUE, ORANGE, GREEN, PURPLE, GREY, ICE = "#2f6fba", "#e8833a", "#2e9c6a", "#8e6bbf", "#8a9099", "#a9d6ee"
 GPU_COLOURS = (BLUE, ORANGE, GREEN, PURPLE, "#d1495b", "#1fa6b5", "#b59a1f", "#8c564b")
-STEP_PARTS = {"on_gpu": ("compute", BLUE), "waited": ("waiting for data", ORANGE), "paused": ("between steps", GREY)}
+STEP_PARTS = {"on_gpu": ("compute", BLUE), "waited": ("data", ORANGE), "paused": ("other", GREY)}
 
 
 class RunFigure(Figure):
@@ -122,7 +122,7 @@ def _steps(fit: Timeline, start_s: float, unit_s: float) -> pd.DataFrame:
 
 
 def _title(fits: list[Timeline]) -> str:
-    first, last = fits[0].fit, fits[-1].fit
+    first, last = fits[0].facts, fits[-1].facts
     names = dict.fromkeys(gpu.name for gpu in last.machine.gpus if gpu.name and last.gpu in (None, gpu.index))
     parts = [
         None if last.device == "cpu" else ", ".join(names),
@@ -163,7 +163,7 @@ def _by_card(track: _Track, samples: pd.DataFrame, column: str) -> list[tuple[st
 
 
 def _why_unknown(track: _Track, what: str) -> str:
-    on_cpu = all(fit.fit.device == "cpu" for fit in track.fits)
+    on_cpu = all(fit.facts.device == "cpu" for fit in track.fits)
     return f"No GPU {what}: training ran on the CPU." if on_cpu else f"GPU {what} was not measured."
 
 
@@ -263,7 +263,7 @@ def _mark(strip: Axes, panels: list[Axes], track: _Track) -> None:
                 axes.axvline(begin, color=GREY, linewidth=0.5, alpha=0.6, zorder=2.5)
     for start, fit in zip(track.starts, track.fits, strict=True) if 1 < len(track.fits) <= MOST_LABELS else ():
         for axes in (strip, *panels):
-            axes.axvline(start, color=GREY, linewidth=1.5, zorder=2.5, gid=f"fit {fit.fit.fit}")
+            axes.axvline(start, color=GREY, linewidth=1.5, zorder=2.5, gid=f"fit {fit.facts.fit}")
 
     trainable = _spans(steps, steps.trainable_pct.mask(steps.valid).groupby(steps.fit).ffill().round(2).fillna(100))
     frozen = trainable[trainable.value < FROZEN_BELOW_PCT]

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import re
 import textwrap
 import unicodedata
+from dataclasses import replace
 
+from gpu_callbacks.analysis.activity import library_of
 from gpu_callbacks.model.facts import Fit, Site
 from gpu_callbacks.model.report import Diagnosis, Finding, Location
-from gpu_callbacks.model.units import count, duration, memory, percent
+from gpu_callbacks.model.units import count, duration, memory, millis, percent
 
 WIDTH = 100
 MOST_STRETCHES = 10
-IN_FULL = 3  # findings; the rest get one line each
+IN_FULL = 3  # findings beside the plan; the rest get one line each
+MOST_IDLE_LINES = 5
+UNEXPLAINED_SHARE = 0.2  # of the fit
+_NUMBERS = ("No", "One", "Two", "Three", "Four", "Five", "Six")
 _PLAIN = str.maketrans({"·": "|", "✗": "x", "✓": "+", "×": "x", "█": "#", **dict.fromkeys("▏▎▍▌▋▊▉", "")})
 
 
@@ -62,22 +66,69 @@ def time_shares(report: Diagnosis) -> list[tuple[str, float]]:
 
 
 def where(location: Location) -> str:
-    file = re.split(r"[/\\]", location.file)[-1]
-    text = f"{file}:{location.line} in {location.function}" + (f":  {location.source}" if location.source else "")
+    text = str(location) + (f":  {location.source}" if location.source else "")
     return text + (f"  (in {location.library})" if location.library else "")
 
 
-def gain(finding: Finding, wall_s: float | None) -> str | None:
-    if not finding.speedup or finding.speedup < 1.05:
+def _faster(speedup: float, is_a_setting: bool, wall_s: float | None) -> str:
+    text = f"{'about' if is_a_setting else 'up to'} {_times(speedup)} faster"
+    return f"{text}: {duration(wall_s / speedup)} instead of {duration(wall_s)}" if wall_s else text
+
+
+def _times(speedup: float) -> str:
+    return f"{speedup:.2f}×" if speedup < 1.15 else f"{speedup:.1f}×"
+
+
+def gain(finding: Finding, report: Diagnosis) -> str | None:
+    """Within a plan of several fixes, that of this one together with those before it."""
+    if (number := plan_number(finding, report)) is None:
+        known = finding.speedup and finding.speedup >= 1.05
+        return _faster(finding.speedup or 1, bool(finding.change), report.wall_s) if known else None
+    planned = [one for one in report.findings if 0 < (plan_number(one, report) or 0) <= number]
+    text = _faster(report.plan[number - 1].speedup, all(one.change for one in planned), None)
+    return f"{text}, with the above" if number > 1 else text
+
+
+def plan_number(finding: Finding, report: Diagnosis) -> int | None:
+    ids = [step.id for step in report.plan]
+    return ids.index(finding.id) + 1 if len(ids) > 1 and finding.id in ids else None
+
+
+def plan_label(finding: Finding, report: Diagnosis) -> str | None:
+    """Its number in the plan, and its share of the fit."""
+    number = plan_number(finding, report)
+    return f"{number}  {percent(100 * (finding.cost_s or 0) / (report.wall_s or 1)):>3}" if number else None
+
+
+def plan_headline(report: Diagnosis) -> str | None:
+    if len(report.plan) < 2:
         return None
-    text = f"{'about' if finding.change else 'up to'} {finding.speedup:.1f}× faster"
-    return f"{text}: {duration(wall_s / finding.speedup)} instead of {duration(wall_s)}" if wall_s else text
+    all_settings = all(one.change for one in report.findings if plan_number(one, report))
+    things = _NUMBERS[len(report.plan)] if len(report.plan) < len(_NUMBERS) else len(report.plan)
+    whole = _faster(report.plan[-1].speedup, all_settings, report.wall_s)
+    return f"{things} things slow this fit down. With all of them fixed, it is {whole}"
+
+
+def idle_line_rows(report: Diagnosis) -> list[tuple[str, str]]:
+    """The idle time and the place of each line."""
+    places = (Location(line.file, line.line, line.function, line.source) for line in report.idle_lines)
+    return [(millis(1000 * line.idle_s), where(place)) for line, place in zip(report.idle_lines, places, strict=True)]
+
+
+def leaves_idle_time_unexplained(report: Diagnosis) -> bool:
+    """Whether the GPU would still be idle for much of the steps after the whole plan."""
+    if report.verdict == "healthy" or not (report.wall_s and report.steps):
+        return False
+    if report.verdict in ("inconclusive", "gpu.underused"):
+        return True
+    explained_s = sum(one.cost_s or 0 for one in report.findings)
+    return sum(line.idle_s for line in report.idle_lines) - explained_s > UNEXPLAINED_SHARE * report.wall_s
 
 
 def side_by_side(report: Diagnosis) -> list[str]:
     """A line for each earlier fit and each stretch of frozen layers, or for each GPU of a log."""
     left_out = len(report.stretches) - MOST_STRETCHES
-    lines = [f"({left_out} earlier lines are in report.stretches)"] * (left_out > 0)
+    lines = [f"({left_out} earlier lines are in report.stretches)"] if left_out > 0 else []
     for one in report.stretches[-MOST_STRETCHES:] if len(report.stretches) > 1 else ():
         epochs = (
             f"epoch {one.first_epoch}"
@@ -87,7 +138,7 @@ def side_by_side(report: Diagnosis) -> list[str]:
         parts = [
             None if one.trainable_pct is None else f"{percent(one.trainable_pct)} trainable",
             None if one.gpu_util_pct is None else f"GPU busy {one.gpu_util_pct:.0f}%",
-            one.samples_per_s and f"{_rate(one.samples_per_s)} samples/s",
+            one.step_ms and f"{millis(one.step_ms)} a step",
         ]
         lines.append(
             f"fit {one.fit}, {epochs}: " + (" · ".join(map(str, filter(None, parts))) or "too short to measure")
@@ -123,16 +174,36 @@ def _title(mark: str, title: str, name: str) -> str:
     return f"{mark} {title}".ljust(WIDTH - len(name) - 22) + f"  {name}"
 
 
-def _finding(finding: Finding, wall_s: float | None, in_full: bool = True) -> list[str]:
-    lines = [_title("✗" if finding.severity == "problem" else "i", finding.title, finding.id)]
-    if not in_full:
-        return lines
-    lines += textwrap.wrap(printable(finding.detail), WIDTH, initial_indent="  ", subsequent_indent="  ")
+def _mark(finding: Finding) -> str:
+    return "✗" if finding.severity == "problem" else "i"
+
+
+def _finding(finding: Finding, report: Diagnosis, indent: str = "  ") -> list[str]:
+    lines = textwrap.wrap(printable(finding.detail), WIDTH - len(indent))
     if finding.location:
-        lines.append(f"  Where  {where(finding.location)}")
+        lines.append(f"Where  {where(finding.location)}")
     # Not wrapped, so that it can be pasted.
-    lines += [f"  {'' if index else 'Fix':7}{line}" for index, line in enumerate(finding.fix.split("\n"))]
-    return lines + ([f"  Gain   {text}"] if (text := gain(finding, wall_s)) else [])
+    lines += [f"{'' if index else 'Fix':7}{line}" for index, line in enumerate(finding.fix.split("\n"))]
+    if text := gain(finding, report):
+        lines.append(f"Gain   {text}")
+    return [indent + line for line in lines]
+
+
+def _findings(report: Diagnosis) -> list[str]:
+    lines, others = [], 0
+    for finding in report.findings:
+        if plan_number(finding, report) == 1:
+            lines += ["", f"{_mark(finding)} {plan_headline(report)}"]
+        if label := plan_label(finding, report):
+            lines += ["", _title(f"  {label} ", finding.title, finding.id), *_finding(finding, report, " " * 10)]
+            continue
+        others += 1
+        if others <= IN_FULL + 1 and not report.summary:
+            lines.append("")
+        lines.append(_title(_mark(finding), finding.title, finding.id))
+        if others <= IN_FULL:
+            lines += _finding(finding, report)
+    return lines
 
 
 def report_text(report: Diagnosis) -> str:
@@ -142,9 +213,12 @@ def report_text(report: Diagnosis) -> str:
     lines += [f"  {line}" for line in side_by_side(report)]
     if report.summary:
         lines.append(_title("✓" if report.verdict == "healthy" else "?", report.summary, report.verdict))
-    for index, finding in enumerate(report.findings):
-        lines += [""] * (not report.summary and index <= IN_FULL) + _finding(finding, report.wall_s, index < IN_FULL)
-    if report.verdict != "inconclusive" or report.steps is None or report.steps >= 5:
+    lines += _findings(report)
+    too_few_steps = report.verdict == "inconclusive" and report.steps is not None and report.steps < 5
+    if report.idle_lines and leaves_idle_time_unexplained(report) and not too_few_steps:
+        lines += ["", "While the GPU stood idle, these lines ran:"]
+        lines += [f"  {time:>7}  {place}" for time, place in idle_line_rows(report)[:MOST_IDLE_LINES]]
+    if not too_few_steps:
         lines += [line for line in unchecked(report) if not line.endswith("no NVIDIA GPU was in use")]
     return _lines(lines)
 
@@ -152,21 +226,25 @@ def report_text(report: Diagnosis) -> str:
 def opening_text(fit: Fit, trainable_pct: float | None) -> str:
     parts = [f"GPUDiag: training on {fit.device}" + (f" ({fit.card.name})" if fit.card.name else "")]
     parts += [] if trainable_pct is None else [f"{percent(trainable_pct)} trainable"]
-    return printable(", ".join(parts + [f"{fit.world_size} ranks"] * (fit.world_size > 1)))
+    parts += [f"{fit.world_size} ranks"] if fit.world_size > 1 else []
+    return printable(", ".join(parts))
 
 
 def early_text(report: Diagnosis, name: str) -> str:
+    """One finding alone, and no times, since the fit is not over."""
     finding = next((finding for finding in report.findings if finding.id == name), None)
     head = "GPUDiag so far" + ("" if report.gpu_util_pct is None else f" (GPU busy {report.gpu_util_pct:.0f}%)") + ":"
-    return _lines([head, *_finding(finding, None)] if finding else [f"{head} {name}. {report.summary}"])
+    if finding is None:
+        return _lines([f"{head} {name}. {report.summary}"])
+    body = _finding(finding, replace(report, wall_s=None, plan=[]))
+    return _lines([head, _title(_mark(finding), finding.title, finding.id), *body])
 
 
 def stuck_text(seconds: float, site: Site) -> str:
     lines = [f"GPUDiag: the loader has given no batch for {duration(seconds)}, and training is still waiting."]
     if site.file:
-        lines.append(
-            f"  Where  {where(Location(site.file, site.line or 0, site.function or '', site.source, site.library))}"
-        )
-    elif site.library:
-        lines.append(f"  Where  {site.library}")
+        place = Location(site.file, site.line or 0, site.function or "", site.source, library_of(site))
+        lines.append(f"  Where  {where(place)}")
+    elif library := library_of(site):
+        lines.append(f"  Where  {library}")
     return _lines(lines)

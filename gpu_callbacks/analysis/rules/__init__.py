@@ -1,5 +1,5 @@
 """Importing a family registers its rules."""
 
-from gpu_callbacks.analysis.rules import cpu, data, gpu_work, hardware, loop, memory, ranks
+from gpu_callbacks.analysis.rules import cpu, data, gpu_work, handover, hardware, loop, memory, ranks, sync, validation
 
-__all__ = ["cpu", "data", "gpu_work", "hardware", "loop", "memory", "ranks"]
+__all__ = ["cpu", "data", "gpu_work", "handover", "hardware", "loop", "memory", "ranks", "sync", "validation"]

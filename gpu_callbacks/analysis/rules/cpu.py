@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.frameworks import framework_of
 from gpu_callbacks.analysis.rule import Unknown, need, rule
-from gpu_callbacks.analysis.timeline import Timeline
 from gpu_callbacks.analysis.wheels import LEAST_DRIVER, PICKER, has_kernels, install_command, major
 from gpu_callbacks.model.facts import Cuda, Fit
 from gpu_callbacks.model.ids import FINDING_IDS
@@ -26,18 +27,19 @@ _START_FAILURES = re.compile(
 
 
 @rule(*(name for name in FINDING_IDS if name.startswith("cpu.")))
-def not_on_a_gpu(fit: Timeline) -> Finding | None:
-    if fit.fit.cuda is None and (fit.fit.on_cuda or fit.fit.device == "mps" or fit.fit.source == "nvidia-smi"):
+def not_on_a_gpu(fit: Evidence) -> Finding | None:
+    is_a_log = fit.from_outside and not fit.facts.command
+    if fit.facts.cuda is None and (fit.facts.on_cuda or fit.facts.device == "mps" or is_a_log):
         return None
-    if fit.fit.cuda is None and fit.fit.command:
+    if fit.facts.cuda is None and fit.facts.command:
         raise Unknown("whether the command used a GPU could not be seen")
-    failure = fit.fit.faults.get("the check for a CPU fallback")
-    cuda = need(fit.fit.cuda, f"the check failed: {failure}" if failure else "the file does not describe the machine")
-    finding = why_no_gpu(fit.fit)
-    if finding is None and fit.fit.failure and _failed_in_start_up(fit.fit):
-        ending = f"{fit.fit.failure.type} after {duration(fit.fit.wall_s or 0)}"
+    failure = fit.facts.faults.get("the check for a CPU fallback")
+    cuda = need(fit.facts.cuda, f"the check failed: {failure}" if failure else "the file does not describe the machine")
+    finding = why_no_gpu(fit.facts)
+    if finding is None and fit.facts.failure and _failed_in_start_up(fit.facts):
+        ending = f"{fit.facts.failure.type} after {duration(fit.facts.wall_s or 0)}"
         raise Unknown(f"the command ended with {ending}, before it was seen on a GPU: see its own output")
-    if finding is None and fit.fit.device == "cpu" and not cuda.model_seen:
+    if finding is None and fit.facts.device == "cpu" and not cuda.model_seen:
         raise Unknown("no GPU was seen in use: pass model= to track() to check the model's device")
     return finding
 
@@ -199,7 +201,7 @@ def _no_gpu(fit: Fit, cuda: Cuda) -> Finding | None:
     fix = _SWITCHES.get(fit.machine.service or "", "Use a machine with a GPU")
     if fit.machine.container and not fit.machine.service:
         fix += ", and start the container with docker run --gpus all"
-    if fit.source not in ("check", "watch"):
+    if fit.callback and not fit.command:
         fix += '. To train on the CPU without this warning: GPUDiag(on_cpu="ignore")'
     return Finding("cpu.no-gpu", "This machine has no GPU", "No GPU was found, so training runs on the CPU.", fix)
 
@@ -221,18 +223,11 @@ def _not_selected(fit: Fit, cuda: Cuda) -> Finding | None:
     if fit.device != "cpu" or not cuda.model_seen or _failed_in_start_up(fit):
         return None
     device = cuda.other_gpu if cuda.other_gpu in ("mps", "xpu") else "cuda"
-    fixes = {
-        "fastai": (
-            f'learn.dls.to("{device}"), or build the DataLoaders without device="cpu". fastai moves the model to them'
-        ),
-        "lightning": 'Trainer(accelerator="gpu")',
-        "watch": "Check that the framework is a GPU build and sees the card. For PyTorch: gpudiag check",
-    }
-    where = "the command was never seen on one" if fit.source == "watch" else "the model is on the CPU"
+    where = "the command was never seen on one" if fit.command else "the model is on the CPU"
     return Finding(
         "cpu.not-selected",
         "A GPU is there, but it is not being used",
         f"The machine has {_cards(fit)}, but {where}.",
-        fixes.get(fit.source, f'model.to("{device}"), and in the loop x, y = x.to("{device}"), y.to("{device}")'),
+        framework_of(fit).select_device.format(device=device),
         evidence={"available": device},
     )

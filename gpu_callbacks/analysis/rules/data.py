@@ -1,279 +1,242 @@
-"""The GPU waits for its data."""
+"""The GPU waits for the loader."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass
 
-from gpu_callbacks.analysis.budget import PINNED_MIB_PER_S, hottest
-from gpu_callbacks.analysis.pipeline import Pipeline, Plan, best_plan
-from gpu_callbacks.analysis.rule import (
-    WORTHWHILE,
-    costly,
-    need,
-    need_gpu,
-    need_stacks,
-    need_steps,
-    per_step_ms,
-    rule,
-    share_pct,
-    waiter,
-)
-from gpu_callbacks.analysis.timeline import Timeline, known, weighted_mean
+from gpu_callbacks.analysis import fixes
+from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.calibrate import cause_of, workers_explain_the_wait
+from gpu_callbacks.analysis.causes import Culprit, how_often, mostly_per_epoch, slowing_down
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.idle import LAUNCHING, LOADING, Charge, host_s, idle_s
+from gpu_callbacks.analysis.loaders import FETCHING, loader_culprits, slow_stages
+from gpu_callbacks.analysis.plan import SMALLEST_GAIN, Offer
+from gpu_callbacks.analysis.rule import need_steps, noticeable, per_step_ms, rule, waiter, worth_offering
+from gpu_callbacks.analysis.timeline import known, weighted_mean
+from gpu_callbacks.analysis.workers import WorkerSetting, best_workers, caveats, obstacle
 from gpu_callbacks.model.report import Finding
-from gpu_callbacks.model.units import count, duration, memory, millis
+from gpu_callbacks.model.units import count, millis
 
 FULL_CORES_PCT = 85
 QUEUED_SHARE = 0.25  # of its fetching time: a loader that queues this long for a core is short of them
 COLD_FACTOR = 2  # a first epoch that waits this much longer read from a cold cache
-_CHEAPER = {
-    "data.io-bound": "copy the data to a local disk, or keep it in memory",
-    "data.cpu-bound": "do that work once before training, or on the GPU",
-    "data.no-cores": "do that work once before training or on the GPU, or use a machine with more cores",
+FAR_MORE = 1.25  # a cure that gains this much more than workers comes before them
+WORTH_A_SETTING = 1.1  # a smaller predicted gain is within the model's error, unless it is most of what can be had
+_GENERIC_CURES = {
+    "data.io-bound": "Copy the data to a local disk, or keep it in memory",
+    "data.cpu-bound": "Do that work once before training, or on the GPU",
+    "data.no-cores": "Do that work once before training or on the GPU, or use a machine with more cores",
+    "data.slow": "Time the loader alone, as in: for batch in loader: pass. Then try it without pin_memory=",
 }
 
 
-def loader_call(fit: Timeline, change: dict[str, Any]) -> str:
-    """The change in the framework's own words."""
-    if fit.fit.source == "fastai":
-        settings = ", ".join(f"{'bs' if name == 'batch_size' else name}={value}" for name, value in change.items())
-        return f"Build the DataLoaders with {settings}, as in dblock.dataloaders(..., {settings})"
-    return f"DataLoader(..., {', '.join(f'{name}={value}' for name, value in change.items())})"
+@dataclass(frozen=True)
+class _Part:
+    """A part of the loader, with what to say where its work has no name of its own."""
+
+    causes: tuple[Activity, ...]
+    name: str
+    why_no_workers: str = ""
+    cure: str = ""
 
 
-@rule("data.io-bound", "data.cpu-bound", "data.no-cores")
-def loader_is_too_slow(fit: Timeline) -> Finding | None:
-    """Batches arrive later than the GPU needs them, once copying and restarting are set aside."""
+_DATASET = _Part(FETCHING, "the dataset")
+_PARTS = (
+    _DATASET,
+    _Part(
+        (Activity.SAMPLER,),
+        "the sampler",
+        "It is in the sampler, which runs in the training process however many workers there are.",
+        "Work out once, in the sampler's __init__, whatever does not change from one epoch to the next",
+    ),
+    _Part(
+        (Activity.FEEDING,),
+        "work outside the DataLoader",
+        "This runs in the training process. In the Dataset of a DataLoader, workers could do it ahead of time.",
+    ),
+    _Part(
+        (Activity.HANDOVER,),
+        "taking batches from the workers",
+        "The training process spends it taking batches from the workers.",
+        "Have the collate function return a few large tensors, not many small ones or Python objects",
+    ),
+)
+
+
+@rule("data.io-bound", "data.cpu-bound", "data.no-cores", "data.slow")
+def loader_is_too_slow(fit: Evidence) -> Offer | None:
+    """Batches arrive later than the GPU needs them."""
     need_steps(fit)
-    budget, loader = fit.budget, fit.loader()
-    copying = budget.waiting(lambda site: site.activity == "copy" and fit.fit.on_cuda)
-    outside = budget.waiting(lambda site: site.activity != "loader" and site not in copying.sites)
-    movable = 1 - (copying.seconds + outside.seconds) / fit.wait_s if fit.wait_s else 1
-    pipeline = Pipeline(fit, movable=movable)
-    cost_s = fit.wait_s - copying.seconds - pipeline.restart_s
-    if not costly(fit, cost_s):
+    charges = {part: fit.idle.of(*part.causes, stage="train") for part in _PARTS}
+    parts = sorted((part for part in _PARTS if _matters(fit, part, charges[part])), key=lambda p: -idle_s(charges[p]))
+    if not parts:
         return None
-    wait_ms = per_step_ms(fit, cost_s)
-    # What runs outside the DataLoader, such as batch transforms or a hand-written generator, no worker takes over.
-    in_this_process = outside.seconds > cost_s / 2 or loader.num_workers is None
-    if in_this_process and loader.num_workers:
-        own_cpu = weighted_mean(fit.steps.wait_cpu_pct[fit.train.index], fit.train.data)
-        shares = None if own_cpu is None else (own_cpu / 100, 0.0)
-    else:
-        shares = pipeline.shares
-    cpu, queued = need(shares, "the loader is slow, but its use of the CPU was not measured")
-    plan = None if in_this_process else _plan(fit, pipeline)
-    name = _kind(fit, 1 if in_this_process else max(1, pipeline.workers), cpu, queued, plan)
-    if name == "data.no-cores":  # the training thread queues for a core as the workers do
-        plan, cost_s = None, cost_s + (budget.idle_in_step_s or 0) * queued * fit.fit.on_cuda
-    in_workers = [site for site in fit.fit.sites if (site.stage, site.phase) == ("train", "worker")]
-    location, library = hottest(
-        outside.sites if in_this_process else in_workers if loader.num_workers else budget.fetch
-    )
-    change = _change(pipeline, plan)
-    evidence = {
-        "wait_ms": wait_ms,
-        "loader_cpu_pct": round(100 * cpu, 1),
-        "loader_runqueue_pct": round(100 * queued, 1),
-        "num_workers": loader.num_workers,
-        "cores": fit.cores,
-        "library": library,
-    }
-    title, detail = _describe(fit, name, evidence)
-    cheaper = _CHEAPER[name]
-    fix = f"{loader_call(fit, change)}\nOr {cheaper}" if change else cheaper[0].upper() + cheaper[1:]
+    part, stages = parts[0], slow_stages(fit)
+    setting = _worthwhile_workers(fit, stages) if part is _DATASET else None
+    shares = _shares(fit, part)
+    name = _kind(fit, part, shares, setting)
+    blocked = next(filter(None, (obstacle(fit, stage) for stage in stages)), None) if part is _DATASET else None
+    if blocked or name in ("data.no-cores", "data.slow"):
+        setting = None
+    found = loader_culprits(fit, part.causes, "train")
+    cure = found[0].cure or [part.cure or _GENERIC_CURES[name]]
+    lines = _cure_and_setting(fit, found[0], cure, setting, stages)
+    lines += [line for other in found[1:] for line in other.also(part.name)]
+    lines += [line for other in parts[1:] for line in _also(fit, other)]
+    lines += [blocked] if blocked else _caveats(fit, name, part, setting)
+
+    causes = [cause for one in parts for cause in one.causes]
+    removal = fixes.without(*causes, stages=stages)
+    at_best = fixes.at_no_cost(*LOADING, Activity.RESTART)
+    if name == "data.no-cores" and shares and fit.facts.on_cuda:  # the training thread queues for a core as workers do
+        relief = fixes.without(*LAUNCHING, share=shares[1])
+        removal, at_best = fixes.together(removal, relief), fixes.together(at_best, relief)
+    explains = ("gpu.small-batches",) if name == "data.no-cores" else ()  # launching is slow on full cores
+    waited = [charge for one in parts for charge in charges[one]]
     finding = Finding(
         name,
-        title,
-        detail + (f" Most of the time is in {library}." if library and not location else ""),
-        "\n".join([fix, *_caveats(fit, name, plan, in_this_process)]),
-        evidence=evidence,
-        location=location,
-        change=change,
-        speedup=fit.speedup(plan.saved_s if plan else cost_s + _first_wait_s(fit)),
-        cost_s=cost_s + float(fit.valid.waited.sum()),
+        _title(fit, name, found[0]),
+        " ".join(_detail(fit, name, part, waited, shares, found[0])),
+        "\n".join(lines),
+        evidence={
+            "wait_ms": per_step_ms(fit, idle_s(waited)),
+            "loader_cpu_pct": known(100 * shares[0]) if shares else None,
+            "loader_runqueue_pct": known(100 * shares[1]) if shares else None,
+            "num_workers": fit.loader().num_workers,
+            "cores": fit.cores,
+            "library": found[0].library,
+            "work": found[0].remedy.name if found[0].remedy else None,
+            **({"cold_first_epoch": True} if name == "data.io-bound" and _cold_epoch(fit) else {}),
+        },
+        location=found[0].location,
+        change=setting.change if setting else {},
+        cost_s=sum(idle_s(fit.idle.of(*causes, stage=stage)) for stage in stages),
     )
-    return _with_cold_epoch(fit, finding)
+    return Offer(finding, setting.fix if setting else removal, at_best, replaces=explains)
 
 
-def _first_wait_s(fit: Timeline) -> float:
-    return float(fit.steps.data_ms.fillna(0).iloc[0]) / 1000
+def _matters(fit: Evidence, part: _Part, charges: list[Charge]) -> bool:
+    """Waiting for workers that the queue hid is no work of the host's, and taking batches from them is unavoidable."""
+    if part.causes == (Activity.HANDOVER,):
+        return noticeable(fit, idle_s(charges) - 2 * fixes.RECEIVE_S * len(fit.train))
+    if part is _DATASET and fit.loader().num_workers:
+        return noticeable(fit, idle_s(charges))
+    return worth_offering(fit, charges)
 
 
-def _plan(fit: Timeline, train: Pipeline) -> Plan | None:
-    machine, pipelines = fit.fit.machine, [train]
-    if fit.fit.source == "fastai":
-        if machine.system == "Darwin" or (machine.system == "Windows" and machine.notebook):
-            return None  # fastai turns workers off there
-        pipelines += [Pipeline(fit, "valid")] if len(fit.valid) else []  # one argument sets both loaders
-    plan = best_plan(fit, pipelines, fit.cores) if fit.cores else None
-    return plan if plan and fit.speedup(plan.saved_s) >= WORTHWHILE else None
+def _worthwhile_workers(fit: Evidence, stages: tuple[str, ...]) -> WorkerSetting | None:
+    unavoidable = (*LOADING, *LAUNCHING, Activity.RESTART, Activity.UNKNOWN, Activity.COPY, Activity.COLLECTIVE)
+    other_fixes = fixes.without(*{cause_of(one) for one in fit.idle.charges if one.cause not in unavoidable})
+    if not (setting := best_workers(fit, stages, other_fixes)):
+        return None
+    gain, possible = (fit.workload.speedup(fix) for fix in (setting.fix, fixes.without(*FETCHING, stages=stages)))
+    return setting if gain >= max(SMALLEST_GAIN, min(WORTH_A_SETTING, 1 + (possible - 1) / 2)) else None
 
 
-def _kind(fit: Timeline, fetchers: int, cpu: float, queued: float, plan: Plan | None) -> str:
-    cores = fit.cores
+def _shares(fit: Evidence, part: _Part) -> tuple[float, float] | None:
+    """Of its time, what this part spent computing, and waiting for a core. None where that is not known."""
+    if not fit.loader().num_workers:
+        return fit.loader_shares("train")
+    if part is _DATASET:
+        return fit.loader_shares("train") if workers_explain_the_wait(fit, fit.idle, "train") else None
+    cpu_pct = weighted_mean(fit.steps.wait_cpu_pct[fit.train.index], fit.train.data)
+    working_s = host_s(one for one in fit.idle.charges if one.stage == "train" and _works_in_a_fetch(one))
+    if cpu_pct is None or not working_s:
+        return None
+    cpu = min(1.0, cpu_pct / 100 * float(fit.train.data.sum()) / working_s)
+    # Beside workers, the training thread's own time in the run queue is not recorded.
+    return None if cpu < 0.5 and _cores_are_full(fit) else (cpu, 0.0)
+
+
+def _works_in_a_fetch(charge: Charge) -> bool:
+    return charge.site.phase == "fetch" and charge.cause not in (Activity.WORKERS, Activity.RESTART)
+
+
+def _cores_are_full(fit: Evidence) -> bool | None:
     in_use = weighted_mean(fit.steps.cpu_pct[fit.train.index], fit.train.seconds)
-    full = in_use is not None and in_use >= FULL_CORES_PCT
+    return None if in_use is None else in_use >= FULL_CORES_PCT
+
+
+def _kind(fit: Evidence, part: _Part, shares: tuple[float, float] | None, setting: WorkerSetting | None) -> str:
+    if shares is None:
+        return "data.slow"
+    (cpu, queued), cores, full = shares, fit.cores, _cores_are_full(fit)
+    fetchers = max(1, fit.loader().num_workers or 0) if part is _DATASET else 1
     # Time that a cgroup's quota takes away shows neither as computing nor as queueing.
     at_quota = full and cores is not None and fetchers * cpu >= cores / 2
     if cpu + queued < 0.5 and not at_quota:
-        return "data.io-bound"
-    crowded = queued >= QUEUED_SHARE and (in_use is None or full)
+        return "data.slow" if part.causes == (Activity.HANDOVER,) else "data.io-bound"
+    crowded = queued >= QUEUED_SHARE and full is not False
     no_core_left = full or (cores is not None and fetchers >= cores)
-    return "data.no-cores" if crowded or (plan is None and no_core_left) else "data.cpu-bound"
+    return "data.no-cores" if part is _DATASET and (crowded or (not setting and no_core_left)) else "data.cpu-bound"
 
 
-def _change(pipeline: Pipeline, plan: Plan | None) -> dict[str, Any]:
-    if plan is None:
-        return {}
-    newly_persistent = plan.persistent and not pipeline.loader.persistent_workers
-    return {"num_workers": plan.workers} | ({"persistent_workers": True} if newly_persistent else {})
+def _also(fit: Evidence, part: _Part) -> list[str]:
+    culprit = loader_culprits(fit, part.causes, "train")[0]
+    return culprit.also(part.name) + ([part.cure] if part.cure and not culprit.remedy else [])
 
 
-def _describe(fit: Timeline, name: str, evidence: dict[str, Any]) -> tuple[str, str]:
-    waits, cpu = f"Each step waits {millis(evidence['wait_ms'])} for its batch", evidence["loader_cpu_pct"]
-    if name == "data.io-bound":
-        idle = max(0, 100 - cpu - evidence["loader_runqueue_pct"])
-        return (
-            f"{waiter(fit)} is waiting for data that is slow to fetch",
-            f"{waits}, and the loader itself waits {idle:.0f}% of its time.",
-        )
-    if name == "data.cpu-bound":
-        workers = count(evidence["num_workers"], "worker") if evidence["num_workers"] else "no workers"
-        return (
-            f"{waiter(fit)} is waiting for data that is slow to prepare",
-            f"{waits}. The loader has {workers}, and computes {cpu:.0f}% of its time.",
-        )
-    cores = count(round(fit.cores, 1), "core") if fit.cores else "cores"
-    return (
-        "The loader has run out of CPU cores",
-        f"{waits}. With the {cores} that it may use, more workers will not help.",
-    )
+def _cure_and_setting(
+    fit: Evidence, culprit: Culprit, cure: list[str], setting: WorkerSetting | None, stages: tuple[str, ...]
+) -> list[str]:
+    if not setting:
+        return cure
+    call = fit.framework.loader_call(setting.change)
+    if "valid" in setting.stages and not fit.framework.one_call_makes_both_loaders:
+        call += ", for the validation loader too"
+    removed = fit.workload.speedup(fixes.without(*FETCHING, share=culprit.share, stages=stages))
+    if culprit.remedy and removed >= FAR_MORE * fit.workload.speedup(setting.fix):
+        return [f"{cure[0]} (up to {removed:.1f}× faster)", *cure[1:], f"Or, for the gain below: {call}"]
+    return [call, f"Or {cure[0][0].lower()}{cure[0][1:]}", *cure[1:]]
 
 
-def _caveats(fit: Timeline, name: str, plan: Plan | None, in_this_process: bool) -> list[str]:
-    loader, notes = fit.loader(), []
-    if loader.unsharded:
-        notes.append("Before adding workers, make sure that the IterableDataset splits its data by get_worker_info()")
-    if plan and not loader.num_workers and loader.start_method not in ("fork", None):
-        notes.append(
-            "Workers import your code again: define the dataset in a .py file, "
-            'and train under if __name__ == "__main__"'
-        )
-    if in_this_process:
-        notes.append(
-            "This runs in the training process. In the Dataset of a DataLoader, workers could do it ahead of time"
-        )
-    if name == "data.no-cores" and fit.cores and (loader.num_workers or 0) > fit.cores:
-        notes.append(
-            f"Keep to about {count(max(1, round(fit.cores)), 'worker')}, "
-            "and set OMP_NUM_THREADS=1 so that each uses one core"
-        )
+def _caveats(fit: Evidence, name: str, part: _Part, setting: WorkerSetting | None) -> list[str]:
+    notes = caveats(fit, "train", setting) if part is _DATASET else []
+    if name == "data.no-cores" and fit.cores and (fit.loader().num_workers or 0) > fit.cores:
+        workers = count(max(1, round(fit.cores)), "worker")
+        notes.append(f"Keep to about {workers}, and set OMP_NUM_THREADS=1 so that each uses one core")
     return notes
 
 
-def _with_cold_epoch(fit: Timeline, finding: Finding) -> Finding:
-    waits = fit.train.data[~fit.train["first"]].groupby(fit.steps.epoch).mean()
-    if finding.id != "data.io-bound" or len(waits) < 2 or waits.iloc[0] < COLD_FACTOR * waits.iloc[1:].mean():
-        return finding
-    first, later = 1000 * waits.iloc[0], 1000 * waits.iloc[1:].mean()
-    return replace(
-        finding,
-        detail=(
-            f"{finding.detail} The first epoch waited {millis(first)} a step and later ones {millis(later)}, "
-            "as with a cold cache."
-        ),
-        evidence={**finding.evidence, "cold_first_epoch": True},
-    )
+def _title(fit: Evidence, name: str, culprit: Culprit) -> str:
+    if culprit.remedy and name != "data.slow":
+        return f"{waiter(fit)} is waiting for data: {culprit.remedy.work}"
+    return {
+        "data.io-bound": f"{waiter(fit)} is waiting for data that is slow to fetch",
+        "data.cpu-bound": f"{waiter(fit)} is waiting for data that is slow to prepare",
+        "data.no-cores": "The loader has run out of CPU cores",
+        "data.slow": f"{waiter(fit)} is waiting for data",
+    }[name]
 
 
-def restart_cost_s(fit: Timeline, stage: str) -> float:
-    loader = fit.loader(stage)
-    if not loader.num_workers or loader.persistent_workers or not len(fit.train if stage == "train" else fit.valid):
-        return 0.0
-    pipeline = Pipeline(fit, stage)
-    return pipeline.restart_s + loader.shutdown_s * (1 - 1 / pipeline.passes)
+def _detail(
+    fit: Evidence, name: str, part: _Part, waited: list[Charge], shares: tuple[float, float] | None, culprit: Culprit
+) -> list[str]:
+    sentences = [f"It waits {how_often(fit, waited)}." if idle_s(waited) else "Other causes hide this wait for now."]
+    if part.why_no_workers:
+        sentences.append(part.why_no_workers)
+    if shares is None or name == "data.slow":
+        sentences.append("The evidence does not show whether the loader computes or waits.")
+    elif name == "data.io-bound":
+        sentences.append(f"The loader itself waits {100 * max(0, 1 - sum(shares)):.0f}% of its time.")
+        sentences += filter(None, [_cold_epoch(fit)])
+    elif name == "data.no-cores":
+        cores = count(round(fit.cores, 1), "core") if fit.cores else "cores"
+        sentences.append(f"With the {cores} that the loader may use, more workers will not help.")
+    elif part is _DATASET:
+        workers = count(number, "worker") if (number := fit.loader().num_workers) else "no workers"
+        sentences.append(f"The loader has {workers}, and computes {100 * shares[0]:.0f}% of its time.")
+    if culprit.library and not culprit.location:
+        sentences.append(f"Most of the time is in {culprit.library}.")
+    if not mostly_per_epoch(waited):
+        sentences += filter(None, [slowing_down(fit, fit.train.waited, idle_s(waited))])
+    return sentences
 
 
-@rule("data.worker-restart")
-def workers_restart_every_epoch(fit: Timeline) -> Finding | None:
-    """The first batch of each epoch waits for new worker processes."""
-    need_steps(fit)
-    costs = {stage: restart_cost_s(fit, stage) for stage in ("train", "valid")}
-    cost_s = sum(costs.values())
-    if cost_s:  # Lightning starts the validation workers before any hook
-        cost_s += fit.budget.cost(lambda site: site.activity == "loader" and site.phase == "between").seconds
-    if not costly(fit, cost_s):
+def _cold_epoch(fit: Evidence) -> str | None:
+    waits = 1000 * fit.train.data[~fit.train["first"]].groupby(fit.steps.epoch).mean()
+    if len(waits) < 2 or waits.iloc[0] < COLD_FACTOR * waits.iloc[1:].mean():
         return None
-    change: dict[str, Any] = {"persistent_workers": True}
-    fix, saved_s = loader_call(fit, change) + (", for the validation loader too" if costs["valid"] else ""), cost_s
-    if fit.fit.source == "fastai":  # it ignores persistent_workers
-        fetching = [
-            (fit.loader(stage).worker_batch_ms or 0) * len(rows) / 1000
-            for stage, rows in (("train", fit.train), ("valid", fit.valid))
-        ]
-        without_workers_s = float(fit.rows.waited.sum()) + _first_wait_s(fit) + fit.budget.shutdown_s - sum(fetching)
-        change, fix = (
-            {},
-            "fastai cannot keep its workers. Make epochs longer and fewer, or make workers cheaper to start",
-        )
-        if fit.speedup(without_workers_s) >= WORTHWHILE:
-            change, saved_s = {"num_workers": 0}, without_workers_s
-            fix = loader_call(fit, change)
-    epochs = max(1, fit.steps.epoch.nunique() - 1)
-    return Finding(
-        "data.worker-restart",
-        "Loader workers start afresh in every epoch",
-        f"Starting and stopping them takes {millis(1000 * cost_s / epochs)} an epoch, {duration(cost_s)} in all.",
-        fix,
-        evidence={"restart_ms": round(1000 * cost_s / epochs, 1), "share_pct": share_pct(fit, cost_s)},
-        change=change,
-        speedup=fit.speedup(saved_s),
-        cost_s=cost_s,
-    )
-
-
-@rule("data.transfer")
-def copying_batches_is_slow(fit: Timeline) -> Finding | None:
-    """No kernel runs while a batch crosses the bus."""
-    need_gpu(fit)
-    need_stacks(fit)
-    cost, loader = fit.budget.transfer, fit.loader()
-    if not costly(fit, cost.seconds):
-        return None
-    pinned = loader.pin_memory or loader.batch_pinned
-    on_the_wire_s = loader.batch_mib * len(fit.train) / PINNED_MIB_PER_S if loader.batch_mib else cost.seconds / 2
-    # Without workers, pinning is one more copy on the training thread.
-    pin = not pinned and bool(loader.num_workers) and fit.speedup(cost.seconds - on_the_wire_s) >= WORTHWHILE
-    change = {"pin_memory": True} if pin else {}
-    narrower = {
-        "float64": "Make the batch float32",
-        "int64": "Send the batch as uint8 or int32 and widen it on the GPU",
-    }
-    fixes = [
-        narrower.get(
-            loader.batch_dtype or "", "Send images as uint8 and convert them on the GPU, or keep the data there"
-        )
-    ]
-    if not pinned:
-        copy = ", and x.to(device, non_blocking=True)" * (fit.fit.source == "loop")
-        fixes.insert(
-            1 - pin, loader_call(fit, change) + copy if pin else "With workers, pin_memory=True speeds the copy up"
-        )
-    what = f"a batch ({memory(loader.batch_mib)} of {loader.batch_dtype})" if loader.batch_mib else "a batch"
-    return Finding(
-        "data.transfer",
-        "Copying batches to the GPU takes much of each step",
-        f"Copying {what} from {'pinned' if pinned else 'pageable'} memory keeps "
-        f"the GPU idle for {millis(per_step_ms(fit, cost.seconds))}.",
-        "\n".join(fixes),
-        evidence={
-            "copy_ms": per_step_ms(fit, cost.seconds),
-            "batch_mib": known(loader.batch_mib),
-            "pinned": bool(pinned),
-        },
-        location=hottest(cost.sites)[0],
-        change=change,
-        speedup=fit.speedup(cost.seconds - on_the_wire_s * pin),
-        cost_s=cost.seconds,
-    )
+    first, later = millis(waits.iloc[0]), millis(waits.iloc[1:].mean())
+    return f"The first epoch waited {first} a step and later ones {later}, as with a cold cache."

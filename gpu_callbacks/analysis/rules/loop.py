@@ -1,151 +1,156 @@
-"""The training loop itself keeps the GPU waiting. No setting cures these, so each gain is an upper bound."""
+"""The training loop itself keeps the GPU waiting. No setting cures these, so each gain is the cost removed."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
-from gpu_callbacks.analysis.budget import Cost, hottest
+from gpu_callbacks.analysis import fixes
+from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.calibrate import cause_of
+from gpu_callbacks.analysis.calltree import hottest_library, locate
+from gpu_callbacks.analysis.causes import Culprit, culprits, how_often, mostly_per_epoch, slowing_down
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.idle import Charge, by_idle_time, host_s, idle_s
+from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.rule import (
-    costly,
-    need_gpu,
+    need_idle_steps,
     need_stacks,
-    need_steps,
-    need_util,
+    noticeable,
     per_step_ms,
     rule,
     share_pct,
     waiter,
+    worth_offering,
 )
-from gpu_callbacks.analysis.rules.data import restart_cost_s
-from gpu_callbacks.analysis.timeline import Timeline
 from gpu_callbacks.model.report import Finding
-from gpu_callbacks.model.units import duration, millis
 
-VALIDATION_SHARE = 0.35  # a validation set a quarter the size of the training set takes under half of this
+MOST_EPOCHS_UNSAVED = 10
+_ON_THE_HOST = "Do it less often, on whole tensors on the GPU, or in the Dataset, where workers run it ahead of time"
 
 
-def _matters(fit: Timeline, cost: Cost) -> bool:
+def _charges(fit: Evidence, cause: Activity) -> list[Charge]:
+    """Empty if they cost too little. What happens between steps is known even where what happens in them is not."""
     need_stacks(fit)
-    if costly(fit, cost.seconds):
-        return True
-    if fit.fit.device != "cpu":
-        need_util(fit)  # without it, what happens inside the step is unknown
-    return False
+    charges = fit.idle.of(cause)
+    if not noticeable(fit, idle_s(charges)):
+        need_idle_steps(fit)
+    return charges if worth_offering(fit, charges) else []
 
 
-def _finding(fit: Timeline, name: str, cost: Cost, title: str, what: str, fix: str, **evidence: Any) -> Finding:
-    location, library = hottest(cost.sites)
-    ms, share = per_step_ms(fit, cost.seconds), share_pct(fit, cost.seconds)
-    return Finding(
-        name,
-        title,
-        f"{what} costs {millis(ms)} a step, {share:.0f}% of the fit."
-        + (f" It is in {library}." if library and not location else ""),
-        fix,
-        evidence={"cost_ms": ms, "share_pct": share, "library": library, **evidence},
-        location=location,
-        speedup=fit.speedup(cost.seconds),
-        cost_s=cost.seconds,
+def _offer(fit: Evidence, name: str, charges: list[Charge], title: str, fix: list[str], **evidence: Any) -> Offer:
+    sites, cost_s = by_idle_time(charges), idle_s(charges)
+    location, library = locate(sites), hottest_library(sites)
+    sentences = [f"It costs {how_often(fit, charges)}, {share_pct(fit, cost_s):.0f}% of the fit."]
+    if not noticeable(fit, cost_s):
+        sentences = [f"It takes {share_pct(fit, host_s(charges)):.0f}% of the host's time, which other causes hide."]
+    if library and not location:
+        sentences.append(f"It is in {library}.")
+    if slowing := not mostly_per_epoch(charges) and slowing_down(fit, fit.train.seconds - fit.train.waited, cost_s):
+        sentences.append(slowing)
+    evidence |= {"cost_ms": per_step_ms(fit, cost_s), "share_pct": share_pct(fit, cost_s), "library": library}
+    evidence |= {"per_epoch": mostly_per_epoch(charges), "steps_get_slower": bool(slowing)}
+    finding = Finding(
+        name, title, " ".join(sentences), "\n".join(fix), evidence=evidence, location=location, cost_s=cost_s
     )
+    causes = {cause_of(charge) for charge in charges}
+    return Offer(finding, fixes.without(*causes), fixes.at_no_cost(*causes))
+
+
+def _led_by(offer: Offer, culprit: Culprit) -> Offer:
+    """With the line of the work that the title names."""
+    evidence = {**offer.finding.evidence, "work": culprit.remedy.name if culprit.remedy else None}
+    return replace(offer, finding=replace(offer.finding, location=culprit.location, evidence=evidence))
 
 
 @rule("loop.host-code")
-def host_code_in_the_step(fit: Timeline) -> Finding | None:
-    if not (_matters(fit, cost := fit.budget.host_code) and cost.recurs):
+def host_code_in_the_loop(fit: Evidence) -> Offer | None:
+    if not (charges := _charges(fit, Activity.HOST_CODE)):
         return None
-    title = f"{waiter(fit)} is waiting for Python or CPU work in the loop"
-    fix = "Do it less often, on whole tensors on the GPU, or in the Dataset, where workers run it ahead of time"
-    return _finding(fit, "loop.host-code", cost, title, "Work on the host", fix)
-
-
-@rule("loop.sync")
-def repeated_synchronisation(fit: Timeline) -> Finding | None:
-    need_gpu(fit)
-    if not (_matters(fit, cost := fit.budget.syncs) and cost.recurs):
-        return None
-    fix = "Keep the values on the GPU (total += value.detach()), and call .item() or .cpu() once, when you log them"
-    return _finding(fit, "loop.sync", cost, "Reading values back drains the GPU's queue", "Waiting for them", fix)
-
-
-@rule("loop.cache-clearing")
-def caches_cleared_in_the_loop(fit: Timeline) -> Finding | None:
-    if not (_matters(fit, cost := fit.budget.cache) and cost.recurs):
-        return None
-    title, fix = (
-        "gc.collect() or empty_cache() runs in the loop",
-        "Remove the call: PyTorch reuses freed memory by itself",
-    )
-    return _finding(fit, "loop.cache-clearing", cost, title, "Clearing caches", fix)
+    leading, *others = culprits(fit, by_idle_time(charges), "loop")
+    work = leading.remedy.work if leading.remedy else "Python or CPU work in the loop"
+    fix = (leading.cure or [_ON_THE_HOST]) + [line for other in others for line in other.also("other work")]
+    return _led_by(_offer(fit, "loop.host-code", charges, f"{waiter(fit)} is waiting for {work}", fix), leading)
 
 
 @rule("loop.callbacks")
-def slow_callback(fit: Timeline) -> Finding | None:
-    name, cost = max(fit.budget.callbacks.items(), key=lambda item: item[1].seconds, default=("", Cost()))
-    if not _matters(fit, cost):
+def slow_callbacks(fit: Evidence) -> Offer | None:
+    by_name: dict[str, list[Charge]] = {}
+    for charge in _charges(fit, Activity.CALLBACK):
+        by_name.setdefault(charge.site.callback or "", []).append(charge)
+    names = [name for name in by_name if worth_offering(fit, by_name[name])]
+    if not names:
         return None
-    fix = f"Run {name} less often, or remove it"
-    if fit.fit.source == "lightning" and name.endswith(("ProgressBar", "Logger")):
-        fix = (
-            "Trainer(log_every_n_steps=200)"
-            if name.endswith("Logger")
-            else "Trainer(callbacks=[TQDMProgressBar(refresh_rate=50)])"
-        )
-    elif name == "ProgressCallback":
-        fix = "with learn.no_bar(): ..."
-    return _finding(fit, "loop.callbacks", cost, f"{name} slows the loop down", name, fix, callback=name)
+    name, *others = sorted(names, key=lambda name: -idle_s(by_name[name]))
+    leading = culprits(fit, by_idle_time(by_name[name]), "loop")[0]
+    title = f"{name} slows the loop down" + (f", with {leading.remedy.work}" if leading.remedy else "")
+    fix = _callback_cure(fit, name, by_name[name])
+    for other in others:
+        fix += [f"Also {other}, for {how_often(fit, by_name[other])}", *_callback_cure(fit, other, by_name[other])]
+    charges = [charge for one in names for charge in by_name[one]]
+    return _led_by(_offer(fit, "loop.callbacks", charges, title, fix, callback=name), leading)
+
+
+def _callback_cure(fit: Evidence, name: str, charges: list[Charge]) -> list[str]:
+    for ending, cure in fit.framework.callback_cures.items():
+        if name.endswith(ending):
+            return cure.format(package=fit.framework.package).splitlines()
+    own = culprits(fit, by_idle_time(charges), "loop")[0].cure
+    return own or [f"If {name} only reports, run it less often. If training needs it, make that work cheaper"]
+
+
+@rule("loop.cache-clearing")
+def caches_cleared_in_the_loop(fit: Evidence) -> Offer | None:
+    if not (charges := _charges(fit, Activity.CACHE)):
+        return None
+    fix = ["Remove the call: PyTorch reuses freed memory by itself"]
+    return _offer(fit, "loop.cache-clearing", charges, "gc.collect() or empty_cache() runs in the loop", fix)
 
 
 @rule("loop.checkpoint")
-def frequent_checkpoints(fit: Timeline) -> Finding | None:
-    if not _matters(fit, cost := fit.budget.checkpoint):
+def frequent_checkpoints(fit: Evidence) -> Offer | None:
+    if not (charges := _charges(fit, Activity.CHECKPOINT)):
         return None
-    fixes = {
-        "lightning": "Save less often: ModelCheckpoint(train_time_interval=timedelta(minutes=15)), or to a faster disk",
-        "fastai": "Save less often: SaveModelCallback(every_epoch=10), or to a faster disk",
-    }
-    fix = fixes.get(fit.fit.source, "Save less often, such as every 15 minutes, or to a faster disk")
-    return _finding(fit, "loop.checkpoint", cost, "Saving checkpoints takes much of the fit", "Saving", fix)
+    title = f"{waiter(fit)} is waiting for checkpoints to be saved"
+    offer = _offer(fit, "loop.checkpoint", charges, title, _fewer_saves(fit, charges).splitlines())
+    last_save_s = idle_s(one for one in fit.idle.charges if one.once and one.cause is Activity.CHECKPOINT)
+    return replace(offer, at_best=fixes.together(fixes.at_no_cost(Activity.CHECKPOINT), fixes.sooner_by(last_save_s)))
+
+
+def _fewer_saves(fit: Evidence, charges: list[Charge]) -> str:
+    """However short the fit, it must still end with a checkpoint."""
+    framework, epochs = fit.framework, min(max(2, fit.epochs), MOST_EPOCHS_UNSAVED)
+    if mostly_per_epoch(charges):
+        template, plain = framework.save_every_n_epochs, f"Save every {epochs} epochs, and after the last one"
+    else:
+        template, plain = framework.save_each_epoch, "Save once an epoch or every 15 minutes, and after the last step"
+    by_the_framework = idle_s(one for one in charges if one.site.callback == framework.checkpoint_callback)
+    if template and by_the_framework > idle_s(charges) / 2:
+        return template.format(package=framework.package, epochs=epochs)
+    return f"{plain}. To keep the best one, save only when the score improves"
+
+
+@rule("loop.recompiles")
+def compiles_again(fit: Evidence) -> Offer | None:
+    if not (charges := _charges(fit, Activity.COMPILE)):
+        return None
+    fix = [
+        "Give the model one shape: pad to a fixed length, and leave out a short last batch with drop_last=True",
+        "Or compile for any shape: model = torch.compile(model, dynamic=True)",
+        "To see what sets each one off, run with TORCH_LOGS=recompiles",
+    ]
+    offer = _offer(fit, "loop.recompiles", charges, "torch.compile compiles again after start-up", fix)
+    detail = f"That takes {idle_s(charges):.1f} s, {share_pct(fit, idle_s(charges)):.0f}% of the fit."
+    return replace(offer, finding=replace(offer.finding, detail=detail))
 
 
 @rule("loop.anomaly-mode")
-def anomaly_detection_left_on(fit: Timeline) -> Finding | None:
+def anomaly_detection_left_on(fit: Evidence) -> Offer | None:
     need_stacks(fit)
-    if not (fit.fit.model.anomaly_mode and _matters(fit, cost := fit.budget.anomaly)):
+    if not (fit.facts.model.anomaly_mode and (charges := _charges(fit, Activity.ANOMALY))):
         return None
-    fix = "Trainer(detect_anomaly=False)\n" * (fit.fit.source == "lightning")
-    fix += "Remove torch.autograd.set_detect_anomaly(True) or detect_anomaly(): they are for debugging"
+    by_hand = "Remove torch.autograd.set_detect_anomaly(True) or detect_anomaly(): they are for debugging"
+    fix = list(filter(None, [fit.framework.no_anomaly_mode, by_hand]))
+    offer = _offer(fit, "loop.anomaly-mode", charges, "Autograd anomaly detection is on", fix)
     # The sampled lines are the model's operations, not the line that turned it on.
-    return _finding(fit, "loop.anomaly-mode", Cost(cost.seconds), "Autograd anomaly detection is on", "It", fix)
-
-
-@rule("loop.validation")
-def validation_dominates(fit: Timeline) -> Finding | None:
-    need_steps(fit)
-    seconds, waited = fit.budget.time["validation"] or 0, float(fit.valid.waited.sum())
-    # A loader that is slow for training too is the data findings' to tell.
-    theirs = waited if costly(fit, fit.wait_s) else restart_cost_s(fit, "valid")
-    if seconds - theirs < VALIDATION_SHARE * fit.steady_s or not costly(fit, seconds):
-        return None
-    fixes = {
-        "lightning": "Validate less: Trainer(check_val_every_n_epoch=5, limit_val_batches=0.25)",
-        "fastai": "Use a smaller validation set, or larger validation batches: dblock.dataloaders(..., val_bs=256)",
-    }
-    fix = fixes.get(fit.fit.source, "Validate less often or on a subset, under torch.no_grad()")
-    detail = f"It takes {duration(seconds)}, {share_pct(fit, seconds):.0f}% of the fit."
-    phases: tuple[str, ...] = ("step",)
-    if waited > seconds / 2:
-        detail += f" {100 * waited / seconds:.0f}% of that is waiting for the validation loader."
-        fix, phases = (
-            f"Give the validation loader more workers\n{fix}",
-            ("worker" if fit.loader("valid").num_workers else "fetch",),
-        )
-    return Finding(
-        "loop.validation",
-        "Validation takes much of the fit",
-        detail,
-        fix,
-        evidence={"validation_s": round(seconds, 2), "wait_s": round(waited, 2), "share_pct": share_pct(fit, seconds)},
-        location=hottest([site for site in fit.fit.sites if site.stage == "valid" and site.phase in phases])[0],
-        speedup=fit.speedup(seconds),
-        cost_s=seconds - theirs,
-    )
+    return replace(offer, finding=replace(offer.finding, location=None))

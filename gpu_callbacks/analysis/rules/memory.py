@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpu_callbacks.analysis.rule import BUSY_PCT, Unknown, need, need_gpu, need_steps, need_util, rule
-from gpu_callbacks.analysis.timeline import Timeline, known
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.rule import IDLE_PCT, MAKE_ROOM, Unknown, need, need_gpu, need_steps, need_util, rule
+from gpu_callbacks.analysis.timeline import known
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import memory
 
@@ -17,8 +18,9 @@ GROWTH_MIB = 32  # less could be a list of losses
 GROWTH_HORIZON = 1000  # it must run out within this many times the steps seen
 NEAR_LIMIT_SHARE = 0.9
 LARGE_SHARE = 0.1  # of the card: less cannot be blamed for running out
-CACHE_MIB = 1024
+LOOKS_FULL_SHARE = 0.5  # of the card: below this, nobody takes its memory for a sign of work
 _UNITS = {"bytes": 2**-20, "KiB": 2**-10, "MiB": 1, "GiB": 2**10}
+_ON_THE_GPU = re.compile(r"\b(CUDA|HIP|MPS|XPU)\b[\w :]{0,20}out of memory|\bCU[A-Z]+_STATUS_ALLOC_FAILED")
 _KEEP_NO_GRAPH = "Look for tensors that outlive their step. Keep loss.item() or output.detach().cpu(), not the tensor"
 
 
@@ -29,7 +31,12 @@ class Growth:
     out_at_step: int | None
 
 
-def _growth(fit: Timeline) -> Growth | None:
+def _outside_mib(fit: Evidence) -> float:
+    """What lies outside PyTorch's allocator: the context, and other processes."""
+    return max(0, known((fit.steps.mem_used_mib - fit.steps.mem_reserved_mib).median()) or 0)
+
+
+def _growth(fit: Evidence) -> Growth | None:
     steps = fit.steps[fit.steps.stage == "train"].dropna(subset="mem_allocated_mib").iloc[1:]
     if len(steps) < GROWTH_PARTS:
         return None
@@ -42,23 +49,22 @@ def _growth(fit: Timeline) -> Growth | None:
         return None
     if not fit.total_mib:
         return Growth(rate, grown, None)
-    # Outside the allocator lie the context and other processes, and a step needs room above what rests between steps.
-    outside = max(0, known((steps.mem_used_mib - steps.mem_reserved_mib).median()) or 0)
-    in_step = max(0, (fit.fit.peak_allocated_mib or 0) - allocated.max() - rate)
-    left = max(0, fit.total_mib - outside - in_step - allocated[-1]) / rate
+    # A step needs room above what rests between steps.
+    in_step = max(0, (fit.facts.peak_allocated_mib or 0) - allocated.max() - rate)
+    left = max(0, fit.total_mib - _outside_mib(fit) - in_step - allocated[-1]) / rate
     return Growth(rate, grown, int(number[-1] + left) + 1) if left < GROWTH_HORIZON * len(steps) else None
 
 
 @rule("memory.growth")
-def allocated_memory_keeps_rising(fit: Timeline) -> Finding | None:
+def allocated_memory_keeps_rising(fit: Evidence) -> Finding | None:
     need_steps(fit)
     need(
         known(fit.steps.mem_allocated_mib.max()),
-        "no NVIDIA GPU was in use" if fit.fit.device == "cpu" else "memory was not read",
+        "no NVIDIA GPU was in use" if fit.facts.device == "cpu" else "memory was not read",
     )
     if not (growth := _growth(fit)):
         return None
-    out_at, planned = growth.out_at_step, fit.fit.planned_steps
+    out_at, planned = growth.out_at_step, fit.facts.planned_steps
     detail = f"It grows by {memory(growth.mib_per_step)} a step, {memory(growth.grown_mib)} so far."
     if out_at:
         detail += f" At this rate it runs out near step {out_at:,}" + (
@@ -74,11 +80,11 @@ def _mib(pattern: str, message: str) -> float | None:
 
 
 @rule("memory.oom")
-def why_memory_ran_out(fit: Timeline) -> Finding | None:
-    if fit.fit.source in ("csv", "nvidia-smi"):
+def why_memory_ran_out(fit: Evidence) -> Finding | None:
+    if fit.facts.callback is None:  # a log, or a table without its facts
         raise Unknown("the file does not say how the run ended")
-    failure = fit.fit.failure
-    if not failure or not re.search("out of memory|_ALLOC_FAILED", failure.message) or fit.fit.device == "cpu":
+    failure = fit.facts.failure
+    if not failure or not _ON_THE_GPU.search(failure.message) or fit.on_cpu:
         return None
     message = failure.message
     wanted, free = _mib("Tried to allocate {}", message), _mib("of which {} is free", message) or 0
@@ -91,11 +97,11 @@ def why_memory_ran_out(fit: Timeline) -> Finding | None:
         cause, why, fix = "growth", f"memory had grown by {memory(growth.mib_per_step)} a step", _KEEP_NO_GRAPH
     elif others >= max(short_by, LARGE_SHARE * total):
         cause, why = "other-process", f"another process holds {memory(others)}"
-        fix = "Find it with nvidia-smi and stop it if it is yours, or pick a free card with CUDA_VISIBLE_DEVICES"
+        fix = MAKE_ROOM
     elif wanted and scattered >= max(short_by, LARGE_SHARE * total):
         cause, why = "fragmentation", f"{memory(scattered)} is free in PyTorch's cache, but in pieces too small"
         fix = "Before starting Python: export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
-        if fit.fit.machine.system == "Windows":  # which has no expandable segments
+        if fit.facts.machine.system == "Windows":  # which has no expandable segments
             fix = 'Before starting Python: $env:PYTORCH_CUDA_ALLOC_CONF="max_split_size_mb:128"'
     elif failure.stage == "valid":
         cause, why = "validation", "it happened in validation"
@@ -106,14 +112,8 @@ def why_memory_ran_out(fit: Timeline) -> Finding | None:
     change = {}
     if cause == "batch" and (size := fit.loader().batch_size) and size > 1:
         change = {"batch_size": _smaller_batch(size, wanted, total - held)}
-        accumulate = {"fastai": "cbs=GradientAccumulation({0})", "lightning": "Trainer(accumulate_grad_batches={1})"}
-        keep = accumulate.get(fit.fit.source, "gradients accumulated over {1} steps").format(
-            size, size // change["batch_size"]
-        )
-        fix = (
-            f"Try {'bs' if fit.fit.source == 'fastai' else 'batch_size'}={change['batch_size']}, "
-            f"with {keep} to keep the effective batch"
-        )
+        keep = fit.framework.accumulation.format(samples=size, factor=size // change["batch_size"])
+        fix = f"Try {fit.framework.spelled(change)}, with {keep} to keep the effective batch"
     asked = f"PyTorch asked for {memory(wanted)} more" if wanted else "An allocation failed"
     evidence = {
         "cause": cause,
@@ -135,18 +135,18 @@ def _smaller_batch(size: int, wanted_mib: float | None, room_mib: float) -> int:
 
 
 @rule("memory.near-limit")
-def peak_close_to_the_limit(fit: Timeline) -> Finding | None:
+def peak_close_to_the_limit(fit: Evidence) -> Finding | None:
     need_gpu(fit)
     need_steps(fit)
     reserved = need(known(fit.steps.mem_reserved_mib.max()), "PyTorch's own count of memory is not in the file")
     total = need(fit.total_mib, "the card's size is unknown")
-    outside = max(0, known((fit.steps.mem_used_mib - fit.steps.mem_reserved_mib).median()) or 0)
-    if max(reserved, fit.fit.peak_allocated_mib or 0) + outside < NEAR_LIMIT_SHARE * total:
+    outside = _outside_mib(fit)
+    if max(reserved, fit.facts.peak_allocated_mib or 0) + outside < NEAR_LIMIT_SHARE * total:
         return None
-    peak = need(fit.fit.peak_allocated_mib, "the peak of allocated memory is not known for this fit alone")
+    peak = need(fit.facts.peak_allocated_mib, "the peak of allocated memory is not known for this fit alone")
     if peak + outside < NEAR_LIMIT_SHARE * total:
         return None
-    spills = fit.fit.machine.system == "Windows" or fit.fit.machine.wsl
+    spills = fit.facts.machine.system == "Windows" or fit.facts.machine.wsl
     risk = (
         "Beyond it this driver spills into system memory, and training crawls at 100% instead of failing."
         if spills
@@ -163,12 +163,14 @@ def peak_close_to_the_limit(fit: Timeline) -> Finding | None:
 
 
 @rule("memory.cached")
-def cache_looks_like_work(fit: Timeline) -> Finding | None:
+def cache_looks_like_work(fit: Evidence) -> Finding | None:
+    """It answers a likely question only where the card looks full and yet idle."""
     util = need_util(fit)
     need_steps(fit)
     reserved = need(known(fit.steps.mem_reserved_mib.median()), "PyTorch's own count of memory is not in the file")
     allocated = known(fit.steps.mem_allocated_mib.median()) or 0
-    if util >= BUSY_PCT or reserved - allocated < max(allocated, min(CACHE_MIB, (fit.total_mib or np.inf) / 4)):
+    looks_full = (fit.used_mib or reserved) >= LOOKS_FULL_SHARE * (fit.total_mib or np.inf)
+    if util >= IDLE_PCT or not looks_full or reserved - allocated < max(allocated, (fit.used_mib or 0) / 2):
         return None
     return Finding(
         "memory.cached",

@@ -1,0 +1,61 @@
+"""Where the time went, for the time bar and the list of idle lines."""
+
+from __future__ import annotations
+
+from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.calltree import Weighted, grouped, own_line, total
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.idle import LOADING, Charge, idle_s
+from gpu_callbacks.analysis.timeline import STAGES
+from gpu_callbacks.model.facts import Site
+from gpu_callbacks.model.report import TIME_PARTS, IdleLine
+
+MOST_IDLE_LINES = 10
+_OWN_PARTS = {Activity.CALLBACK: "callbacks", Activity.CHECKPOINT: "checkpoint"}
+
+
+def time_parts(fit: Evidence) -> dict[str, float | None]:
+    if not fit.framework.sees_steps or fit.facts.source == "check":
+        return dict.fromkeys(TIME_PARTS)
+    parts = dict.fromkeys(TIME_PARTS, 0.0)
+    parts["validation"] = float((fit.valid.seconds - fit.valid.paused).sum())
+    for charge in fit.idle.charges:
+        if name := _part_of(charge):
+            parts[name] += charge.idle_s
+    # Steps that were still queued when the fit ended may take it past its end.
+    scale = min(1.0, fit.steady_s / sum(parts.values())) if sum(parts.values()) else 1.0
+    parts = {name: seconds * scale for name, seconds in parts.items()}
+    parts |= {"compute": max(0.0, fit.steady_s - sum(parts.values())), "startup": fit.startup_s}
+    return {name: round(seconds, 4) for name, seconds in parts.items()}
+
+
+def _part_of(charge: Charge) -> str | None:
+    """None for what is counted with the steps, of training or of validation."""
+    outside_steps = charge.site.phase in ("between", "end") or (charge.cause is Activity.RESTART and charge.site.below)
+    if charge.stage == "valid" and not outside_steps:
+        return None
+    if charge.cause in _OWN_PARTS:
+        return _OWN_PARTS[charge.cause]
+    if charge.site.phase == "fetch" or charge.cause in (*LOADING, Activity.RESTART):
+        return "data"
+    return "other" if outside_steps else None
+
+
+def idle_lines(fit: Evidence) -> list[IdleLine]:
+    """While training waits for workers, the lines that run are theirs."""
+    if fit.on_cpu:
+        return []
+    weighted: Weighted = [(one.site, one.idle_s) for one in fit.idle.charges if one.cause is not Activity.WORKERS]
+    for stage in STAGES:
+        waited_s, in_workers = idle_s(fit.idle.of(Activity.WORKERS, stage=stage)), fit.idle.in_workers(stage)
+        fetching_s = max(total(in_workers), waited_s)
+        weighted += [(site, waited_s * seconds / fetching_s) for site, seconds in in_workers if waited_s]
+    found = []
+    for sites in grouped(weighted, _line_number).values():
+        if (line := own_line(sites[0][0])) and (seconds := round(total(sites), 3)):
+            found.append(IdleLine(line.file, line.line, line.function, line.source, seconds))
+    return found[:MOST_IDLE_LINES]
+
+
+def _line_number(site: Site) -> tuple[str, int] | None:
+    return (line.file, line.line) if (line := own_line(site)) else None

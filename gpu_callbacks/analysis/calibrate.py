@@ -1,0 +1,131 @@
+"""Build the workload of a measured fit."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from math import inf
+
+from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.idle import LOADING, Charge, IdleTime, host_s, idle_s
+from gpu_callbacks.analysis.timeline import STAGES, Timeline
+from gpu_callbacks.analysis.workload import Cause, Stage, Work, Workers, Workload
+
+WAITING = "waiting for the GPU"
+WAITING_SHARE = 0.2  # of the GPU's time: a host that waits for less is what limits the step
+STARVED_SHARE = 0.05  # of the time: a shorter wait for workers is their jitter, and says nothing of their pace
+
+
+def cause_of(charge: Charge) -> Cause:
+    return charge.site.callback or charge.cause if charge.cause is Activity.CALLBACK else charge.cause
+
+
+def workload_of(timeline: Timeline, idle: IdleTime) -> Workload:
+    train, valid = (_stage(timeline, idle, stage) for stage in STAGES)
+    # The first epoch pays for its first batch as the others do, but that is counted as start-up.
+    first_batch = _first_batch_costs(timeline, train)
+    per_epoch = {cause: train.per_epoch_s.get(cause, 0) + seconds for cause, seconds in first_batch.items()}
+    train = replace(train, per_epoch_s={**train.per_epoch_s, **per_epoch})
+    startup_s = timeline.startup_s - sum(first_batch.values())
+    return Workload(train, valid, startup_s + idle_s(one for one in idle.charges if one.once), startup_s)
+
+
+def workers_explain_the_wait(timeline: Timeline, idle: IdleTime, stage: str) -> bool:
+    """False if they fetched for far less time than training waited, so that batches are held up on their way."""
+    batch_ms = timeline.loader(stage).worker_batch_ms
+    waited_s = idle_s(idle.of(Activity.WORKERS, stage=stage))
+    return batch_ms is None or batch_ms / 1000 * len(timeline.of_stage(stage)) >= waited_s / 2
+
+
+def _first_batch_costs(timeline: Timeline, train: Stage) -> dict[Cause, float]:
+    waited_s = float(timeline.steps.data_ms.fillna(0).iloc[0]) / 1000 if len(timeline.steps) else 0.0
+    if train.passes > 1:
+        usual = {cause: train.per_epoch_s.get(cause, 0) / (train.passes - 1) for cause in LOADING}
+    elif train.workers:
+        usual = {Activity.WORKERS: train.workers.first_batch_s(train.cores)}
+    else:
+        usual = {cause: train.host.get(cause, Work()).seconds for cause in LOADING}
+    share = min(1.0, waited_s / sum(usual.values())) if sum(usual.values()) else 0.0
+    return {cause: seconds * share for cause, seconds in usual.items() if seconds}
+
+
+def _stage(timeline: Timeline, idle: IdleTime, name: str) -> Stage:
+    rows = timeline.of_stage(name)
+    if rows.empty:
+        return Stage()
+    steps, charges = len(rows), [one for one in idle.charges if one.stage == name]
+    within_rows = [one for one in charges if one.site.phase != "end"]
+    copy_s = idle.unblocked_copy_s[name]
+    gpu_s = max(0.0, float(rows.seconds.sum()) - idle_s(within_rows) - copy_s)
+    per_epoch: defaultdict[Cause, float] = defaultdict(float)
+    for one in charges:
+        if one.per_epoch and not one.once:
+            per_epoch[cause_of(one)] += one.idle_s
+    each_step = [one for one in charges if not (one.per_epoch or one.once)]
+    for_workers = [one for one in each_step if one.cause is Activity.WORKERS]
+    starved = idle_s(for_workers) > STARVED_SHARE * rows.seconds.sum()
+    starved = starved and workers_explain_the_wait(timeline, idle, name)
+    if starved:
+        each_step = [one for one in each_step if one.cause is not Activity.WORKERS]
+    host = _host_work(each_step, steps)
+    serial: set[Cause] = {Activity.COPY, *(LOADING if timeline.framework.reads_back_every_step else ())}
+    if _host_waits(host, gpu_s / steps):  # then the wait is slack, and whatever was idle lies behind it
+        del host[WAITING]
+        serial |= {*host, Activity.LAUNCH, Activity.HANDOVER}
+    stage = Stage(
+        steps=steps,
+        passes=max(1, int(rows["first"].sum()) + int(not rows["first"].iloc[0])),
+        gpu_s=gpu_s / steps,
+        copy_s=copy_s / steps,
+        host=host,
+        serial=frozenset(serial),
+        per_epoch_s=per_epoch,
+        cores=timeline.cores or inf,
+        host_threads=min(timeline.facts.model.threads or 1, timeline.cores or 1) if timeline.on_cpu else 1,
+    )
+    measured_s = gpu_s + copy_s + idle_s(each_step) + idle_s(for_workers)
+    return _with_workers(timeline, name, stage, measured_s if starved else None)
+
+
+def _host_work(charges: list[Charge], steps: int) -> dict[Cause, Work]:
+    groups: defaultdict[Cause, list[Charge]] = defaultdict(list)
+    for one in charges:
+        groups[cause_of(one)].append(one)
+    work, waiting_s = {}, 0.0
+    for cause, group in groups.items():
+        waits = [one for one in group if one.waiting or one.cause is Activity.WORKERS]
+        waited_s = host_s(waits) - idle_s(waits)
+        work[cause] = Work(idle_s(group), host_s(group) - idle_s(group) - waited_s).times(1 / steps)
+        waiting_s += waited_s
+    return {**work, WAITING: Work(hidden_s=waiting_s / steps)}
+
+
+def _host_waits(host: dict[Cause, Work], gpu_s: float) -> bool:
+    """The host may also be far ahead with no sampled wait, and then its hidden work falls short of the GPU's."""
+    working_s = sum(work.hidden_s for cause, work in host.items() if cause != WAITING)
+    return max(host[WAITING].hidden_s, gpu_s - working_s) >= WAITING_SHARE * gpu_s
+
+
+def _with_workers(timeline: Timeline, name: str, stage: Stage, starved_s: float | None) -> Stage:
+    """`starved_s` is the measured time of all steps, if the workers could not keep up."""
+    loader = timeline.loader(name)
+    if not loader.num_workers:
+        return stage
+    cpu, queued = timeline.loader_shares(name) or (1.0, 0.0)
+    # Batches so quick that no sample met them cost next to nothing.
+    measured_s = (loader.worker_batch_ms or 0) / 1000
+    shape = Workers(loader.num_workers, max(1 - queued, cpu), cpu)
+
+    def paced(seconds: float) -> Stage:
+        return replace(stage, workers=shape.times(seconds))
+
+    def pace_that_waits(wanted_s: float) -> float:
+        low, high = 0.0, shape.count * (stage.step_s + wanted_s) / max(shape.batch_s, 0.01)
+        for _ in range(40):
+            middle = (low + high) / 2
+            low, high = (low, middle) if paced(middle).wait_for_workers_s > wanted_s else (middle, high)
+        return low
+
+    if starved_s is None:
+        return paced(min(measured_s, pace_that_waits(0.0)))
+    return paced(pace_that_waits(max(0.0, starved_s - stage.steps * stage.step_s)))

@@ -1,0 +1,90 @@
+"""Put a cause into words: the work that was seen, its line, its cure, and what it costs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from gpu_callbacks.analysis.calltree import Weighted, grouped, hottest_library, locate, total
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.idle import Charge, idle_s
+from gpu_callbacks.analysis.remedies import Remedy, Where, remedy_for
+from gpu_callbacks.model.report import Location
+from gpu_callbacks.model.units import millis
+
+NAMED_SHARE = 0.25  # of a cause's time: work with less does not give the cause its name
+MOST_NAMED = 3
+SLOWING = 1.25  # the last third of an epoch against the first: more than the noise between steps
+FEWEST_FOR_A_TREND = 12
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """One kind of work within a cause."""
+
+    remedy: Remedy | None
+    location: Location | None
+    library: str | None
+    share: float  # of the cause's time
+
+    @property
+    def cure(self) -> list[str]:
+        return [self.remedy.cure, *self.remedy.code.splitlines()] if self.remedy else []
+
+    def also(self, generic: str) -> list[str]:
+        """For one that does not lead its finding."""
+        work = self.remedy.work if self.remedy else generic
+        return [f"Also {work}, at {self.location}" if self.location else f"Also {work}", *self.cure]
+
+
+def culprits(fit: Evidence, weighted: Weighted, where: Where, named_share: float = NAMED_SHARE) -> list[Culprit]:
+    """The largest first, and never none."""
+    whole = total(weighted) or 1.0
+    groups = grouped(weighted, lambda site: remedy_for(site, where, fit.facts))
+    found = [
+        Culprit(remedy, locate(sites), hottest_library(sites), total(sites) / whole) for remedy, sites in groups.items()
+    ]
+    named = [one for one in found if one.remedy and one.share >= named_share][:MOST_NAMED]
+    unnamed = [one for one in found if not one.remedy and one.share > 0.5]
+    return (unnamed + named) or [Culprit(None, locate(weighted), hottest_library(weighted), 1.0)]
+
+
+def how_often(fit: Evidence, charges: list[Charge]) -> str:
+    """As in "12 ms a step" or "1.5 s an epoch"."""
+    seconds = idle_s(charges)
+    if mostly_per_epoch(charges):
+        return f"{millis(1000 * seconds / times_paid(fit, charges))} an epoch"
+    return f"{millis(1000 * seconds / max(1, len(fit.train)))} a step"
+
+
+def mostly_per_epoch(charges: list[Charge]) -> bool:
+    return idle_s(one for one in charges if one.per_epoch) > idle_s(charges) / 2
+
+
+def times_paid(fit: Evidence, charges: list[Charge]) -> int:
+    """The turn of the first epoch is start-up, and that of the last is the end."""
+    in_every_epoch = any(one.site.phase == "end" or one.stage == "valid" for one in charges if one.idle_s)
+    return max(1, fit.epochs - int(not in_every_epoch))
+
+
+def slowing_down(fit: Evidence, seconds: pd.Series[float], cost_s: float) -> str | None:
+    """A sentence if this part of a step grows through each epoch, and a cause of this cost can account for it."""
+    usual = ~fit.train.turn
+    epochs = [epoch for _, epoch in seconds[usual].groupby(fit.train["first"].cumsum()[usual])]
+    thirds = [
+        [np.median(part) for part in np.array_split(epoch.to_numpy(), 3)]
+        for epoch in epochs
+        if len(epoch) >= FEWEST_FOR_A_TREND
+    ]
+    if not thirds:
+        return None
+    early, middle, late = np.median(thirds, axis=0)
+    rest_s = float((fit.train.seconds - seconds)[usual].median())
+    growth = late - early
+    steady = early + growth / 5 < middle < late - growth / 5
+    if not steady or rest_s + late < SLOWING * (rest_s + early) or cost_s / len(fit.train) < growth / 3:
+        return None
+    start, end = (millis(1000 * (rest_s + part)) for part in (early, late))
+    return f"Steps get slower as the epoch goes on: {start} in its first third, and {end} in its last."

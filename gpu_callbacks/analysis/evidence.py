@@ -1,0 +1,39 @@
+"""All that a rule may ask of one fit on one rank."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from gpu_callbacks.analysis.calibrate import workload_of
+from gpu_callbacks.analysis.idle import IdleTime
+from gpu_callbacks.analysis.timeline import Timeline
+from gpu_callbacks.analysis.workload import Workload
+
+MODEL_TOLERANCE = 0.1  # of the measured time
+
+
+class Evidence(Timeline):
+    @cached_property
+    def idle(self) -> IdleTime:
+        return IdleTime(self)
+
+    @cached_property
+    def workload(self) -> Workload:
+        return workload_of(self, self.idle)
+
+    @property
+    def model_matches(self) -> bool:
+        """Steps that were still queued when the fit ended may have run past its end."""
+        measured_s = max(self.wall_s or 0, self.startup_s + float(self.rows.seconds.sum()))
+        return abs(self.workload.wall_s() - measured_s) <= MODEL_TOLERANCE * measured_s
+
+    @cached_property
+    def siblings(self) -> list[Evidence]:
+        """The other fits of the same callback."""
+        own = self.facts
+        fits = [fit for fit in self.run.fits if (fit.callback, fit.rank) == (own.callback, own.rank) and fit is not own]
+        return [Evidence(self.run, fit) for fit in fits]
+
+    @cached_property
+    def other_ranks(self) -> list[Evidence]:
+        return [Evidence(self.run, fit) for fit in self.run.ranks(self.facts.fit) if fit is not self.facts]

@@ -1,0 +1,138 @@
+"""What each kind of fix does to a workload. Rules offer these, and do no arithmetic of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.idle import LAUNCHING
+from gpu_callbacks.analysis.timeline import STAGES
+from gpu_callbacks.analysis.workload import Cause, Fix, Stage, Work, Workers, Workload
+
+HANDOVER_S, HANDOVER_S_PER_MIB = 0.001, 0.0007  # a worker puts a batch into shared memory
+RECEIVE_S = 0.0015  # and the training thread maps it
+_ONCE_A_STEP = (*LAUNCHING, Activity.HANDOVER, Activity.SYNC)
+
+
+def together(*fixes: Fix) -> Fix:
+    return lambda workload: workload.after(*fixes)
+
+
+def without(*causes: Cause, share: float = 1.0, stages: tuple[str, ...] = STAGES) -> Fix:
+    """This share of their work is gone."""
+    return lambda workload: workload.changing(stages, lambda stage: _scaled(stage, causes, 1 - share))
+
+
+def at_no_cost(*causes: Cause, stages: tuple[str, ...] = STAGES) -> Fix:
+    """The most that removing them can give: other work also slides into the time in which the GPU hid theirs."""
+
+    def change(stage: Stage) -> Stage:
+        freed_s = sum(stage.host[cause].hidden_s for cause in causes if cause in stage.host)
+        stage = _scaled(stage, causes, 0)
+        exposed_s = sum(work.idle_s for cause, work in stage.host.items() if cause in stage.serial)
+        share = min(1.0, freed_s / exposed_s) if exposed_s else 0.0
+        slid = {cause: _partly_hidden(work, share) for cause, work in stage.host.items() if cause in stage.serial}
+        return replace(stage, host={**stage.host, **slid})
+
+    return lambda workload: workload.changing(stages, change)
+
+
+def without_waits(overlapping: Collection[Cause]) -> Fix:
+    """The host no longer waits for the GPU in a step, so it does this work while the GPU is busy."""
+    return lambda workload: workload.changing(
+        ("train",), lambda stage: replace(stage, serial=stage.serial - set(overlapping))
+    )
+
+
+def with_workers(stage_name: str, count: int, start_s: float, cpu_share: float, batch_mib: float) -> Fix:
+    """`start_s` is what starting and stopping them adds to the whole fit."""
+
+    def change(stage: Stage) -> Stage:
+        host, per_epoch = dict(stage.host), dict(stage.per_epoch_s)
+        if stage.workers:
+            workers, first_before_s = replace(stage.workers, count=count), stage.workers.first_batch_s(stage.cores)
+        else:
+            dataset, handover_s = host.pop(Activity.DATASET, Work()), HANDOVER_S + HANDOVER_S_PER_MIB * batch_mib
+            batch_s = dataset.seconds * stage.steps / max(1, stage.steps - stage.passes + 1)
+            workers = Workers(count, batch_s + handover_s, batch_s * cpu_share + handover_s)
+            first_before_s, per_epoch[Activity.DATASET] = 0.0, 0.0
+            hidden_s = min(RECEIVE_S, dataset.hidden_s)
+            host[Activity.HANDOVER] = Work(RECEIVE_S - hidden_s, hidden_s)
+        first_s = stage.passes * (workers.first_batch_s(stage.cores) - first_before_s)
+        per_epoch[Activity.WORKERS] = per_epoch.get(Activity.WORKERS, 0.0) + first_s
+        per_epoch[Activity.RESTART] = per_epoch.get(Activity.RESTART, 0.0) + start_s
+        return replace(stage, host=host, per_epoch_s=per_epoch, workers=workers)
+
+    return lambda workload: workload.changing((stage_name,), change)
+
+
+def without_workers() -> Fix:
+    """The training process fetches each batch itself, and nothing hides it."""
+
+    def change(stage: Stage) -> Stage:
+        if not stage.workers:
+            return stage
+        fetching = Work(idle_s=stage.workers.batch_s)
+        stage = _scaled(stage, (Activity.WORKERS, Activity.HANDOVER, Activity.RESTART), 0)
+        host = {**stage.host, Activity.DATASET: fetching}
+        return replace(stage, host=host, serial=stage.serial | {Activity.DATASET}, workers=None)
+
+    return lambda workload: workload.changing(STAGES, change)
+
+
+def with_larger_batches(factor: float, stages: tuple[str, ...], for_free: bool = False) -> Fix:
+    """Launching is paid once a step. All else is taken to grow with the batch, unless it comes `for_free`."""
+
+    def change(stage: Stage) -> Stage:
+        growth = 1 if for_free else factor
+        stage = _scaled(stage, {*stage.host, *Activity} - set(_ONCE_A_STEP), growth, per_epoch=False)
+        return replace(stage, steps=stage.steps / factor, gpu_s=stage.gpu_s * growth)
+
+    return lambda workload: workload.changing(stages, change)
+
+
+def with_gpu_time(factor: float) -> Fix:
+    """The same kernels take this many times as long."""
+    return lambda workload: workload.changing(STAGES, lambda stage: replace(stage, gpu_s=stage.gpu_s * factor))
+
+
+def with_more_to_train(factor: float) -> Fix:
+    """More layers take part in the backward pass. A fetch that the queue does not hide now is taken to stay exposed."""
+
+    def change(stage: Stage) -> Stage:
+        fetching = {cause: stage.host.get(cause, Work()) for cause in (Activity.DATASET, Activity.FEEDING)}
+        exposed = {cause for cause, work in fetching.items() if work.hidden_s < stage.gpu_s / 4}
+        stage = _scaled(stage, (Activity.LAUNCH, Activity.BACKWARD), factor)
+        return replace(stage, gpu_s=stage.gpu_s * factor, serial=stage.serial | exposed)
+
+    return lambda workload: workload.changing(("train",), change)
+
+
+def without_validation(workload: Workload) -> Workload:
+    """What comes before it, at the turn of the epoch, is not validation's."""
+    others = {cause: seconds for cause, seconds in workload.valid.per_epoch_s.items() if cause is Activity.CHECKPOINT}
+    return replace(workload, valid=Stage(per_epoch_s=others))
+
+
+def sooner_by(seconds: float) -> Fix:
+    """For what lies outside this rank's steps: a part of start-up, the last save, or the wait for another rank."""
+    return lambda workload: replace(workload, fixed_s=workload.fixed_s - seconds)
+
+
+def _scaled(stage: Stage, causes: Collection[Cause], factor: float, per_epoch: bool = True) -> Stage:
+    def factor_of(cause: Cause) -> float:
+        return factor if cause in causes else 1.0
+
+    once_an_epoch = {cause: seconds * factor_of(cause) for cause, seconds in stage.per_epoch_s.items()}
+    return replace(
+        stage,
+        host={cause: work.times(factor_of(cause)) for cause, work in stage.host.items()},
+        per_epoch_s=once_an_epoch if per_epoch else stage.per_epoch_s,
+        copy_s=stage.copy_s * factor_of(Activity.COPY),
+        workers=stage.workers and stage.workers.times(factor_of(Activity.WORKERS)),
+    )
+
+
+def _partly_hidden(work: Work, share: float) -> Work:
+    return Work(work.idle_s * (1 - share), work.hidden_s + work.idle_s * share)

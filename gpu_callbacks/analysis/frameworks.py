@@ -1,0 +1,143 @@
+"""How each framework spells a setting, and what it cannot do. Rules ask here, and never test a fit's source."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gpu_callbacks.model.facts import Fit
+
+
+@dataclass(frozen=True)
+class Framework:
+    """The defaults are a plain loop's. Texts are templates for `str.format`."""
+
+    sees_steps: bool = True
+    package: str = ""  # to import from
+    keeps_workers: bool = True  # persistent_workers works
+    one_call_makes_both_loaders: bool = False
+    no_workers_on: tuple[str, ...] = ()  # systems where it turns workers off
+    no_workers_in_notebooks_on: tuple[str, ...] = ()
+    loader_uses_gpu: bool = False
+    copies_batches: bool = False  # to the GPU, so that the user's code does not
+    reads_back_every_step: bool = False
+    own_callbacks: tuple[str, ...] = ()  # these are the training itself, and cannot be run less often
+    setting_names: Mapping[str, str] = field(default_factory=dict)
+    loader: str = "DataLoader(..., {settings})"
+    accumulation: str = "gradients accumulated over {factor} steps"
+    bf16: str = 'with torch.autocast("cuda", dtype=torch.bfloat16): around the forward pass'
+    fp16: str = 'with torch.autocast("cuda"): around the forward pass, with a torch.amp.GradScaler()'
+    less_validation: str = "Validate on a part of the set while training, under torch.no_grad(), and on all at the end"
+    no_anomaly_mode: str = ""
+    callback_cures: Mapping[str, str] = field(default_factory=dict)  # by the end of the callback's name
+    checkpoint_callback: str = ""
+    save_each_epoch: str = ""
+    save_every_n_epochs: str = ""
+    several_gpus: str = "Wrap the model in DistributedDataParallel, and run torchrun --nproc-per-node={gpus} train.py"
+    several_gpus_in_notebook: str = ""
+    select_device: str = 'model.to("{device}"), and in the loop x, y = x.to("{device}"), y.to("{device}")'
+
+    def spelled(self, change: Mapping[str, Any]) -> str:
+        return ", ".join(f"{self.setting_names.get(name, name)}={value}" for name, value in change.items())
+
+    def loader_call(self, change: Mapping[str, Any]) -> str:
+        return self.loader.format(settings=self.spelled(change))
+
+
+PLAIN = Framework()
+FASTAI = Framework(
+    keeps_workers=False,
+    one_call_makes_both_loaders=True,
+    no_workers_on=("Darwin",),
+    no_workers_in_notebooks_on=("Windows",),
+    loader_uses_gpu=True,
+    copies_batches=True,
+    reads_back_every_step=True,
+    own_callbacks=(
+        *("Recorder", "TrainEvalCallback", "CastToTensor", "ParamScheduler", "MixedPrecision"),
+        *("GradientAccumulation", "GradientClip", "DistributedTrainer"),
+    ),
+    setting_names={"batch_size": "bs"},
+    loader="Build the DataLoaders with {settings}, as in dblock.dataloaders(..., {settings})",
+    accumulation="cbs=GradientAccumulation({samples})",
+    bf16="learn.to_bf16()",
+    fp16="learn.to_fp16()",
+    less_validation="Use a smaller validation set, as with valid_pct=0.1. Its metrics get noisier",
+    callback_cures={"ProgressCallback": "Train without the bar, and keep the table:\nlearn.remove_cb(learn.progress)"},
+    checkpoint_callback="SaveModelCallback",
+    save_every_n_epochs=(
+        "To keep the best weights with fewer saves, raise its min_delta=. If the last weights will do, use\n"
+        "from fastai.callback.tracker import SaveModelCallback\n"
+        "saver = SaveModelCallback(every_epoch={epochs}, at_end=True)"
+    ),
+    several_gpus=(
+        "import fastai.distributed\n"
+        "with learn.distrib_ctx(): learn.fit(...)\n"
+        "and start it with accelerate launch train.py"
+    ),
+    several_gpus_in_notebook=(
+        "import accelerate, fastai.distributed\n"
+        "with learn.distrib_ctx(in_notebook=True): learn.fit(...)\n"
+        "in a function train. Restart the kernel, and before anything uses the GPU run\n"
+        "accelerate.notebook_launcher(train, num_processes={gpus})"
+    ),
+    select_device=(
+        'learn.dls.to("{device}"), or build the DataLoaders without device="cpu". fastai moves the model to them'
+    ),
+)
+LIGHTNING = Framework(
+    package="lightning.pytorch",
+    copies_batches=True,
+    accumulation="Trainer(accumulate_grad_batches={factor})",
+    bf16='Trainer(precision="bf16-mixed")',
+    fp16='Trainer(precision="16-mixed")',
+    less_validation="Validate on a part of the set: Trainer(limit_val_batches=0.25). Its metrics get noisier",
+    no_anomaly_mode="Trainer(detect_anomaly=False)",
+    callback_cures={
+        "Logger": "Log less often: raise log_every_n_steps= in Trainer(...)",
+        "ProgressBar": (
+            "Draw the bar less often. Put this one in callbacks=, in place of any other:\n"
+            "from {package}.callbacks import TQDMProgressBar\n"
+            "bar = TQDMProgressBar(refresh_rate=50)"
+        ),
+    },
+    checkpoint_callback="ModelCheckpoint",
+    save_each_epoch=(
+        "Save once an epoch, keeping your dirpath= and monitor=:\n"
+        "from {package}.callbacks import ModelCheckpoint\n"
+        "saver = ModelCheckpoint(every_n_epochs=1, save_last=True)"
+    ),
+    save_every_n_epochs=(
+        "If you need the best epoch but never resume, add save_weights_only=True. Else save every {epochs} epochs:\n"
+        "from {package}.callbacks import ModelCheckpoint\n"
+        "saver = ModelCheckpoint(every_n_epochs={epochs})\n"
+        'and after the fit, trainer.save_checkpoint("last.ckpt")'
+    ),
+    several_gpus='Trainer(devices={gpus}, strategy="ddp")',
+    several_gpus_in_notebook=(
+        'Trainer(devices={gpus}, strategy="ddp_notebook")\nRestart the kernel, and use no GPU before trainer.fit'
+    ),
+    select_device='Trainer(accelerator="gpu")',
+)
+UNKNOWN = Framework(several_gpus="Use the framework's data parallelism, or rent fewer GPUs")
+SEEN_FROM_OUTSIDE = replace(
+    UNKNOWN,
+    sees_steps=False,
+    select_device="Check that the framework is a GPU build and sees the card. For PyTorch: gpudiag check",
+)
+_BY_SOURCE = {
+    "loop": PLAIN,
+    "fastai": FASTAI,
+    "lightning": LIGHTNING,
+    "nvidia-smi": SEEN_FROM_OUTSIDE,
+    "watch": SEEN_FROM_OUTSIDE,
+}
+
+
+def framework_of(fit: Fit) -> Framework:
+    framework = _BY_SOURCE.get(fit.framework or fit.source, UNKNOWN)
+    # A Trainer refuses the callbacks of the other Lightning package.
+    if any(name.startswith("pytorch_lightning.") for site in fit.sites for name in site.above + site.below):
+        return replace(framework, package="pytorch_lightning")
+    return framework

@@ -1,0 +1,332 @@
+"""The one place where the GPU's idle time is given to causes, so that the parts add up.
+
+The table of steps says exactly how long each phase was, and how long the GPU stood idle in it. Stack samples say how
+the host spent that phase, and at which of them the GPU had nothing to do. What no sample explains stays unknown.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import pandas as pd
+
+from gpu_callbacks.analysis.activity import Activities, Activity, lines_of
+from gpu_callbacks.analysis.calltree import Function, Weighted, function_of
+from gpu_callbacks.analysis.timeline import STAGES, Timeline
+from gpu_callbacks.model.facts import Site
+
+PINNED_MIB_PER_S = 11_500  # PCIe 3 x16, the usual link
+SLOWEST_MIB_PER_S = 3_000  # pageable copies on real cards move at least this
+MOST_SCALING = 3.0  # a short phase that a few samples caught must not be blown up to all of its time
+BACKWARD_TO_FORWARD = 2.0  # the host's time, when backward only launches the model's own work
+LAUNCH_TO_TRACE = 1 / 3  # launching an operation, forward and back, beside taking its stack trace
+SYNC_LINE_SHARE = 1 / 3  # of a line's time: the rest of such a line only picks the value to read
+LAUNCHING = (Activity.LAUNCH, Activity.BACKWARD, Activity.FRAMEWORK)
+LOADING = (Activity.DATASET, Activity.WORKERS, Activity.SAMPLER, Activity.FEEDING, Activity.HANDOVER)
+_MAY_BE_ONE_OFF = (Activity.HOST_CODE, Activity.CALLBACK, Activity.CACHE, Activity.CHECKPOINT, Activity.SYNC)
+
+
+@dataclass(frozen=True)
+class Charge:
+    """Host time at one site. Seconds are totals over the fit after start-up."""
+
+    site: Site
+    stage: str
+    cause: Activity
+    host_s: float
+    idle_s: float = 0.0  # the part in which the GPU stood idle
+    waiting: bool = False  # the host only waited for the GPU
+    per_epoch: bool = False
+    once: bool = False
+
+    def part(self, share: float, cause: Activity | None = None) -> Charge:
+        return replace(self, cause=cause or self.cause, host_s=self.host_s * share, idle_s=self.idle_s * share)
+
+
+def host_s(charges: Iterable[Charge]) -> float:
+    return sum(charge.host_s for charge in charges)
+
+
+def idle_s(charges: Iterable[Charge]) -> float:
+    return sum(charge.idle_s for charge in charges)
+
+
+def by_idle_time(charges: list[Charge]) -> Weighted:
+    """To locate a cause. One that is hidden now, and would show after another fix, goes by its host time."""
+    if idle_s(charges) > 0:
+        return [(charge.site, charge.idle_s) for charge in charges if charge.idle_s]
+    return [(charge.site, charge.host_s) for charge in charges if not charge.waiting]
+
+
+class IdleTime:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline, self._facts = timeline, timeline.facts
+        self.activities = Activities(timeline.facts, timeline.framework)
+        # Warm-up was sampled, but is not among the rows.
+        first_row = timeline.startup_steps
+        self._sites = [site for site in self._facts.sites if site.last_step is None or site.last_step >= first_row]
+        self.steps_are_known = True  # False where nothing shows how busy the GPU was within a step
+        self.unblocked_copy_s = dict.fromkeys(STAGES, 0.0)  # idle time while the GPU copies and the host goes on
+        charges = [charge for stage in STAGES for charge in self._of_stage(stage)] + self._after_the_last_step()
+        self.charges = self._mark_one_offs(self._by_function(charges))
+
+    def of(self, *causes: Activity, stage: str | None = None) -> list[Charge]:
+        """What recurs, without the waits for the GPU."""
+        charges = [one for one in self.charges if one.cause in causes and stage in (None, one.stage)]
+        return [one for one in charges if not one.once and (one.idle_s or not one.waiting)]
+
+    def waits(self, stage: str = "train") -> list[Charge]:
+        return [one for one in self.charges if one.waiting and one.stage == stage and not (one.per_epoch or one.once)]
+
+    def in_workers(self, stage: str) -> Weighted:
+        return [(site, site.seconds) for site in self._facts.sites if (site.stage, site.phase) == (stage, "worker")]
+
+    def _of_stage(self, stage: str) -> list[Charge]:
+        rows = self._timeline.of_stage(stage)
+        if rows.empty:
+            return []
+        usual, turns = rows[~rows.turn], rows[rows.turn]
+        gaps = [
+            *self._gap(stage, "fetch", usual.data, usual.waited, per_epoch=False),
+            *self._gap(stage, "between", usual.other, usual.paused, per_epoch=False),
+            *self._with_worker_starts(self._gap(stage, "fetch", turns.data, turns.waited, per_epoch=True), turns),
+            *self._gap(stage, "between", turns.other, turns.paused, per_epoch=True),
+        ]
+        measured = self._timeline.idle_s(stage)
+        if measured is not None and idle_s(gaps) > measured + self._timeline.nvml_error_s(stage):
+            gaps = [
+                replace(one, idle_s=one.idle_s * measured / idle_s(gaps)) for one in gaps
+            ]  # the loader uses the GPU
+        return gaps + self._step(stage, rows, None if measured is None else max(0.0, measured - idle_s(gaps)))
+
+    def _sampled(self, stage: str, phase: str, seconds: float, per_epoch: bool) -> list[Charge]:
+        """The sites of one phase, scaled to its measured length."""
+        charges = []
+        for site in self._sites:
+            if site.stage != stage or site.phase == "worker" or site.between_epochs not in (None, per_epoch):
+                continue
+            cause = self.activities.of(site)
+            # Workers are stopped in a fetch that gives no batch, which the table counts as time between steps.
+            stopping = site.phase == "fetch" and any(name.endswith("._shutdown_workers") for name in site.below)
+            if phase == ("between" if stopping else site.phase):
+                waiting = cause is Activity.COLLECTIVE or self.activities.waits_for_gpu(site)
+                charges.append(Charge(site, stage, cause, site.seconds, waiting=waiting, per_epoch=per_epoch))
+        scale = min(seconds / host_s(charges), MOST_SCALING) if host_s(charges) else 0.0
+        charges = [charge.part(scale) for charge in charges]
+        cause = Activity.UNKNOWN if phase != "fetch" else self._fetching_cause(stage)
+        rest = Charge(Site(stage, phase), stage, cause, seconds - host_s(charges), per_epoch=per_epoch)
+        return [charge for charge in (*charges, rest) if charge.host_s > 1e-9]
+
+    def _fetching_cause(self, stage: str) -> Activity:
+        workers = self._timeline.loader(stage).num_workers
+        return Activity.FEEDING if workers is None else Activity.WORKERS if workers else Activity.DATASET
+
+    def _gap(
+        self, stage: str, phase: str, host: pd.Series[float], exposed: pd.Series[float], per_epoch: bool
+    ) -> list[Charge]:
+        """Between two steps, events show how much of the host's time the GPU's queue hid."""
+        charges = self._sampled(stage, phase, float(host.sum()), per_epoch)
+        hidden = _share_out(
+            float(host.sum() - exposed.sum()),
+            charges,
+            lambda one: bool(one.site.gpu_busy) and not one.waiting,
+            lambda one: one.waiting,
+            lambda one: True,
+        )
+        return [
+            replace(one, idle_s=0.0 if self._gpu_works_during(one) else one.host_s - hidden_s)
+            for one, hidden_s in zip(charges, hidden, strict=True)
+        ]
+
+    def _gpu_works_during(self, charge: Charge) -> bool:
+        """Transforms and callbacks may give the GPU work between two steps."""
+        if charge.cause in (Activity.COPY, Activity.CHECKPOINT) or not charge.site.gpu_busy:
+            return False
+        return charge.waiting or (charge.cause is Activity.FEEDING and self.activities.is_operation(charge.site))
+
+    def _with_worker_starts(self, charges: list[Charge], turns: pd.DataFrame) -> list[Charge]:
+        """The wait for an epoch's first batch is a restart for as long as the workers say that they took to start."""
+        waits = [one for one in charges if one.cause is Activity.WORKERS]
+        if not idle_s(waits) or (loader := self._timeline.loader(waits[0].stage)).persistent_workers:
+            return charges
+        passes = int(turns["first"].sum())
+        if loader.worker_start_ms is not None:
+            starting_s = passes * loader.worker_start_ms / 1000
+        elif loader.worker_batch_ms is not None:  # older releases timed only the fetching
+            starting_s = idle_s(waits) - passes * loader.worker_batch_ms / 1000
+        else:
+            return charges
+        return _moved(charges, waits, starting_s / idle_s(waits), Activity.RESTART)
+
+    def _step(self, stage: str, rows: pd.DataFrame, measured_s: float | None) -> list[Charge]:
+        charges = self._sampled(stage, "step", float(rows.host.sum()), per_epoch=False)
+        if self._facts.device == "cpu":  # nothing hides the host's work
+            charges = [replace(one, idle_s=one.host_s, waiting=False) for one in charges]
+        else:
+            charges = self._idle_within_steps(stage, rows, charges, measured_s)
+        return self._with_anomaly_checks(self._with_backward_explained(charges))
+
+    def _idle_within_steps(
+        self, stage: str, rows: pd.DataFrame, charges: list[Charge], measured_s: float | None
+    ) -> list[Charge]:
+        seen_s = host_s(one for one in charges if one.site.gpu_busy is False)
+        queue_was_read = any(one.site.gpu_busy is not None for one in charges)
+        if measured_s is None and not queue_was_read:
+            self.steps_are_known = self.steps_are_known and stage != "train"
+            return charges
+        left_s = seen_s if measured_s is None else measured_s
+        # NVML counts a copy as idle time, and the queue counts it as work.
+        beyond_s = left_s - (seen_s if queue_was_read else host_s(one for one in charges if _is_plain_work(one)))
+        copy_s = min(max(0.0, beyond_s), self._longest_copying_s(stage, rows, charges))
+        copying = _share_out(copy_s, charges, lambda one: one.cause is Activity.COPY and one.waiting)
+        self.unblocked_copy_s[stage] = copy_s - sum(copying)
+        idle = _share_out(left_s - copy_s, charges, *(_BY_THE_QUEUE if queue_was_read else _BY_LIKELIHOOD))
+        return [replace(one, idle_s=a + b) for one, a, b in zip(charges, copying, idle, strict=True)]
+
+    def _longest_copying_s(self, stage: str, rows: pd.DataFrame, charges: list[Charge]) -> float:
+        mib = (self._timeline.loader(stage).batch_mib or 0) * len(rows)
+        # A blocking copy first waits for the work that is queued before it.
+        in_calls_s = host_s(one for one in charges if one.cause is Activity.COPY) - float(rows.lag_before.sum())
+        return max(min(in_calls_s, mib / SLOWEST_MIB_PER_S), mib / PINNED_MIB_PER_S)
+
+    def _with_backward_explained(self, charges: list[Charge]) -> list[Charge]:
+        """Backward takes longer than the model's forward pass explains if it undoes a loop, or waits for a rank."""
+        backward = [one for one in charges if one.cause is Activity.BACKWARD]
+        forward_s = host_s(one for one in charges if one.cause is Activity.LAUNCH)
+        excess_s = host_s(backward) - BACKWARD_TO_FORWARD * forward_s
+        if excess_s <= 0:
+            return charges
+        if self._facts.world_size > 1:
+            return _moved(charges, backward, excess_s / host_s(backward), Activity.COLLECTIVE)
+        loop = [one for one in charges if one.cause is Activity.HOST_CODE and self._is_looped_operation(one.site)]
+        if not loop:
+            return charges
+        share = min(excess_s, BACKWARD_TO_FORWARD * host_s(loop)) / host_s(backward)
+        undoing = Charge(Site(), "", Activity.HOST_CODE, host_s(backward) * share, idle_s(backward) * share)
+        in_the_loop = [replace(undoing.part(one.host_s / host_s(loop)), site=one.site, stage=one.stage) for one in loop]
+        return [one.part(1 - share) if one in backward else one for one in charges] + in_the_loop
+
+    def _is_looped_operation(self, site: Site) -> bool:
+        return self.activities.loops_over_data(site) and self.activities.is_operation(site)
+
+    def _with_anomaly_checks(self, charges: list[Charge]) -> list[Charge]:
+        """Anomaly detection takes a stack trace for each operation going forward, and checks each gradient."""
+        launches = [one for one in charges if one.cause in (Activity.LAUNCH, Activity.BACKWARD)]
+        if not (self._facts.model.anomaly_mode and self._facts.on_cuda and host_s(launches)):
+            return charges
+        launching_s = host_s(one for one in charges if one.cause is Activity.ANOMALY) * LAUNCH_TO_TRACE
+        return _moved(charges, launches, 1 - launching_s / host_s(launches), Activity.ANOMALY)
+
+    def _after_the_last_step(self) -> list[Charge]:
+        sites = [site for site in self._sites if site.phase == "end" and not site.gpu_busy]
+        if self._facts.trained_s is not None:  # most of them may be from the teardown, which is not part of the fit
+            sites = [site for site in sites if self.activities.of(site) not in (*LAUNCHING, Activity.COPY)]
+        charges = [Charge(site, "train", self.activities.of(site), site.seconds, per_epoch=True) for site in sites]
+        charges = [one for one in charges if one.cause is not Activity.SYNC]
+        tail_s = self._timeline.tail_s
+        charges = [one.part(min(1.0, tail_s / host_s(charges))) for one in charges if one.host_s]
+        rest = Charge(Site("train", "end"), "train", Activity.UNKNOWN, tail_s - host_s(charges), per_epoch=True)
+        return [replace(one, idle_s=one.host_s) for one in (*charges, rest) if one.host_s > 1e-9]
+
+    def _by_function(self, charges: list[Charge]) -> list[Charge]:
+        """A helper function of the user's is one cause, whatever each of its lines does."""
+        runs_the_model = {
+            function_of(line)
+            for one in charges
+            if one.cause is Activity.BACKWARD or (one.cause is Activity.LAUNCH and one.site.below)
+            for line in lines_of(one.site)
+        }
+        lines: defaultdict[tuple[Function, int], list[int]] = defaultdict(list)
+        for index, one in enumerate(charges):
+            if one.site.file and one.cause in (Activity.HOST_CODE, Activity.SYNC, Activity.LAUNCH):
+                lines[function_of(lines_of(one.site)[0]), one.site.line or 0].append(index)
+        charges, functions = list(charges), defaultdict(list)
+        for (function, _), indexes in lines.items():
+            _join_a_line_that_reads_back(charges, indexes)
+            if function not in runs_the_model:
+                functions[function] += indexes
+        for indexes in functions.values():
+            _join_under_the_leading_cause(charges, indexes)
+        return charges
+
+    def _mark_one_offs(self, charges: list[Charge]) -> list[Charge]:
+        """A lazy import, a last evaluation or the compiling of the first validation batch is nothing to mend."""
+        steps: defaultdict[object, set[int | None]] = defaultdict(set)
+        for one in charges:
+            steps[_kind_of_work(one)] |= {one.site.first_step, one.site.last_step}
+
+        def is_one_off(charge: Charge) -> bool:
+            if charge.site.phase == "end" and charge.cause not in (Activity.HOST_CODE, Activity.CALLBACK):
+                return charge.cause not in (Activity.CACHE, Activity.RESTART)
+            if charge.cause in _MAY_BE_ONE_OFF or (charge.cause is Activity.COMPILE and charge.stage == "valid"):
+                return len(steps[_kind_of_work(charge)]) == 1 and charge.site.steps <= 1
+            return False
+
+        return [replace(one, once=True) if is_one_off(one) else one for one in charges]
+
+
+def _kind_of_work(charge: Charge) -> object:
+    lines = lines_of(charge.site)
+    by_line = charge.site.phase == "end" or charge.per_epoch  # a script's last lines share the function of its loop
+    place = (lines[0].file, lines[0].line if by_line else lines[0].function) if lines else None
+    return charge.cause, charge.site.callback or place, charge.stage if charge.cause is Activity.COMPILE else None
+
+
+def _is_plain_work(charge: Charge) -> bool:
+    return not charge.waiting and charge.cause not in (*LAUNCHING, Activity.UNKNOWN)
+
+
+_BY_THE_QUEUE: tuple[Callable[[Charge], bool], ...] = (
+    lambda one: one.site.gpu_busy is False,
+    lambda one: one.site.gpu_busy is None and not one.waiting,
+    lambda one: one.cause in LAUNCHING,  # the queue may have been empty until just before we asked
+)
+_BY_LIKELIHOOD: tuple[Callable[[Charge], bool], ...] = (
+    _is_plain_work,
+    lambda one: not one.waiting,
+    lambda one: one.cause is Activity.SYNC,
+)
+
+
+def _share_out(seconds: float, charges: list[Charge], *tiers: Callable[[Charge], bool]) -> list[float]:
+    """Each tier takes as much as its host time allows, in proportion, before the next gets any."""
+    shares, open_ones = [0.0] * len(charges), set(range(len(charges)))
+    for belongs in tiers:
+        members = {index for index in open_ones if belongs(charges[index])}
+        room = sum(charges[index].host_s for index in members)
+        taken = min(max(seconds, 0.0), room)
+        for index in members:
+            shares[index] = taken * charges[index].host_s / room
+        seconds, open_ones = seconds - taken, open_ones - members
+    return shares
+
+
+def _moved(charges: list[Charge], some: list[Charge], share: float, cause: Activity) -> list[Charge]:
+    """With this share of some of them given to another cause."""
+    share = min(1.0, max(0.0, share))
+    kept = [one.part(1 - share) if one in some else one for one in charges]
+    return [one for one in (*kept, *(one.part(share, cause) for one in some)) if one.host_s > 0]
+
+
+def _working_s(charge: Charge) -> float:
+    return charge.idle_s if charge.waiting else charge.host_s
+
+
+def _join_a_line_that_reads_back(charges: list[Charge], indexes: list[int]) -> None:
+    reading_s = sum(_working_s(charges[index]) for index in indexes if charges[index].cause is Activity.SYNC)
+    if reading_s > SYNC_LINE_SHARE * sum(_working_s(charges[index]) for index in indexes):
+        for index in indexes:
+            if not charges[index].site.below:
+                charges[index] = replace(charges[index], cause=Activity.SYNC)
+
+
+def _join_under_the_leading_cause(charges: list[Charge], indexes: list[int]) -> None:
+    seconds: defaultdict[Activity, float] = defaultdict(float)
+    for index in indexes:
+        seconds[charges[index].cause] += _working_s(charges[index])
+    leading = max(seconds, key=seconds.__getitem__)
+    if leading is not Activity.LAUNCH:
+        for index in indexes:
+            charges[index] = replace(charges[index], cause=leading)

@@ -1,0 +1,25 @@
+"""What the rules about the training loader and the validation loader share."""
+
+from __future__ import annotations
+
+from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.causes import Culprit, culprits
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.idle import idle_s
+from gpu_callbacks.analysis.rule import noticeable
+
+FETCHING = (Activity.DATASET, Activity.WORKERS)  # the dataset's work, wherever it runs
+
+
+def slow_stages(fit: Evidence) -> tuple[str, ...]:
+    """The training loader, and the validation loader if the same fix has to reach it."""
+    too = fit.framework.one_call_makes_both_loaders or noticeable(fit, idle_s(fit.idle.of(*FETCHING, stage="valid")))
+    return ("train", "valid") if too and len(fit.valid) and fit.loader("valid").num_workers is not None else ("train",)
+
+
+def loader_culprits(fit: Evidence, causes: tuple[Activity, ...], stage: str) -> list[Culprit]:
+    if Activity.WORKERS in causes and fit.loader(stage).num_workers:
+        return culprits(fit, fit.idle.in_workers(stage), "loader")
+    # By host time: which part of a fetch the queue hid says only which part came first.
+    sites = [(one.site, one.idle_s if one.waiting else one.host_s) for one in fit.idle.of(*causes, stage=stage)]
+    return culprits(fit, sites, "sampler" if causes == (Activity.SAMPLER,) else "loader")

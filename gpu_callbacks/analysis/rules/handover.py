@@ -1,0 +1,98 @@
+"""Getting batches from the loader to the GPU: starting workers, and copying."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpu_callbacks.analysis import fixes
+from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.calltree import locate
+from gpu_callbacks.analysis.causes import how_often, times_paid
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.idle import PINNED_MIB_PER_S, by_idle_time, idle_s
+from gpu_callbacks.analysis.plan import SMALLEST_GAIN, Offer
+from gpu_callbacks.analysis.rule import need_gpu, need_idle_steps, need_steps, noticeable, per_step_ms, rule, share_pct
+from gpu_callbacks.analysis.timeline import STAGES, known
+from gpu_callbacks.model.report import Finding
+from gpu_callbacks.model.units import duration, memory, millis
+
+_NARROWER = {"float64": "Make the batch float32", "int64": "Send the batch as int32 or uint8, and widen it on the GPU"}
+
+
+@rule("data.worker-restart")
+def workers_restart_every_epoch(fit: Evidence) -> Offer | None:
+    """Samples found the training process starting or stopping workers, or they said how long they took to start."""
+    need_steps(fit)
+    restarting = [
+        stage for stage in STAGES if fit.loader(stage).num_workers and not fit.loader(stage).persistent_workers
+    ]
+    charges = fit.idle.of(Activity.RESTART)
+    if not restarting or fit.epochs < 2 or not noticeable(fit, idle_s(charges)):
+        return None
+    # The first start of the training workers is start-up, but that of the validation workers is not.
+    kept = fixes.together(
+        fixes.without(Activity.RESTART, stages=("train",)),
+        fixes.without(Activity.RESTART, share=1 - 1 / fit.workload.valid.passes, stages=("valid",)),
+    )
+    change: dict[str, Any] = {"persistent_workers": True}
+    advice = fit.framework.loader_call(change) + (", for the validation loader too" if "valid" in restarting else "")
+    if not fit.framework.keeps_workers:
+        change = {}
+        advice = "The framework cannot keep its workers. Make epochs longer and fewer, or workers cheaper to start"
+        if fit.workload.speedup(fixes.without_workers()) >= max(1.1, fit.workload.speedup(kept) ** 0.5):
+            change, kept = {"num_workers": 0}, fixes.without_workers()
+            advice = fit.framework.loader_call(change)
+    first_start_s = min(float(fit.steps.data_ms.fillna(0).iloc[0]) / 1000, fit.workload.startup_s)
+    finding = Finding(
+        "data.worker-restart",
+        "Loader workers start afresh in every epoch",
+        f"Starting and stopping them takes {how_often(fit, charges)}, {duration(idle_s(charges))} in all.",
+        advice,
+        evidence={
+            "restart_ms": round(1000 * idle_s(charges) / times_paid(fit, charges), 1),
+            "share_pct": share_pct(fit, idle_s(charges)),
+        },
+        change=change,
+        cost_s=idle_s(charges),
+    )
+    return Offer(finding, kept, fixes.together(fixes.at_no_cost(Activity.RESTART), fixes.sooner_by(first_start_s)))
+
+
+@rule("data.transfer")
+def copying_batches_is_slow(fit: Evidence) -> Offer | None:
+    """No kernel runs while a batch crosses the bus."""
+    need_gpu(fit)
+    need_idle_steps(fit)
+    charges, loader = fit.idle.of(Activity.COPY), fit.loader()
+    cost_s = idle_s(charges) + sum(fit.idle.unblocked_copy_s.values())
+    batch_mib = loader.batch_mib or loader.batch_gpu_mib
+    on_the_wire_s = (batch_mib or 0) * len(fit.rows) / PINNED_MIB_PER_S
+    # Calls that move a few bytes take the host's time as any launch does.
+    if not noticeable(fit, min(cost_s, 10 * on_the_wire_s) if batch_mib else cost_s):
+        return None
+    pinned = bool(loader.pin_memory or loader.batch_pinned)
+    pinning = fixes.without(Activity.COPY, share=max(0.0, 1 - on_the_wire_s / cost_s) if batch_mib else 0.5)
+    # Without workers, pinning is one more copy on the training thread.
+    pin = not pinned and bool(loader.num_workers) and fit.workload.speedup(pinning) >= SMALLEST_GAIN
+    change = {"pin_memory": True} if pin else {}
+    lines = [
+        _NARROWER.get(loader.batch_dtype or "", "Keep the data on the GPU, or send images as uint8 and convert there")
+    ]
+    if pin:
+        copy = "" if fit.framework.copies_batches else ", and x.to(device, non_blocking=True)"
+        lines = [fit.framework.loader_call(change) + copy, f"Or {lines[0][0].lower()}{lines[0][1:]}"]
+    elif not pinned:
+        lines.append("With workers, pin_memory=True speeds the copy up")
+    what = f"a batch ({memory(loader.batch_mib)} of {loader.batch_dtype})" if loader.batch_mib else "a batch"
+    finding = Finding(
+        "data.transfer",
+        "The GPU is waiting for batches to be copied to it",
+        f"Copying {what} from {'pinned' if pinned else 'pageable'} memory keeps "
+        f"the GPU idle for {millis(per_step_ms(fit, cost_s))}.",
+        "\n".join(lines),
+        evidence={"copy_ms": per_step_ms(fit, cost_s), "batch_mib": known(loader.batch_mib), "pinned": pinned},
+        location=locate(by_idle_time(charges)),
+        change=change,
+        cost_s=cost_s,
+    )
+    return Offer(finding, pinning if pin else fixes.without(Activity.COPY), fixes.at_no_cost(Activity.COPY))

@@ -1,0 +1,78 @@
+"""The host waits for the GPU, and so loses its lead over it."""
+
+from __future__ import annotations
+
+from gpu_callbacks.analysis import fixes
+from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.calltree import locate, total
+from gpu_callbacks.analysis.causes import culprits
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.idle import LAUNCHING, by_idle_time, idle_s
+from gpu_callbacks.analysis.plan import Offer
+from gpu_callbacks.analysis.rule import need_gpu, need_idle_steps, noticeable, per_step_ms, rule, share_pct
+from gpu_callbacks.analysis.waits import batch_copies, can_end_every_wait, copy_blocks, read_backs
+from gpu_callbacks.model.report import Finding
+from gpu_callbacks.model.units import millis
+
+_READ_ONCE = "Keep the values on the GPU (total += value.detach()), and call .item() or .cpu() once, when you log them"
+
+
+@rule("loop.sync")
+def repeated_synchronisation(fit: Evidence) -> Offer | None:
+    """It costs the calls themselves, and the launching that follows a wait, if every wait can be ended."""
+    need_gpu(fit)
+    need_idle_steps(fit)
+    calls = fit.idle.of(Activity.SYNC)
+    fix = at_best = fixes.without(Activity.SYNC)
+    frees_the_host = can_end_every_wait(fit)
+    if frees_the_host:
+        fix = fixes.together(fix, fixes.without_waits([*LAUNCHING, Activity.UNKNOWN]))
+        at_best = fixes.together(fix, fixes.without_waits(fit.workload.train.serial - {Activity.COPY}))
+    cost_s = fit.workload.wall_s() - fit.workload.after(fix).wall_s()
+    if not noticeable(fit, max(cost_s, idle_s(calls))):
+        return None
+    many_calls = idle_s(calls) > cost_s / 2
+    sites = by_idle_time(calls) if many_calls else read_backs(fit)
+    lines, location, work = [], None, None
+    title = "Copying each batch makes the host wait for the GPU"
+    if total(sites):
+        leading, *others = culprits(fit, sites, "sync", named_share=0.05)
+        location, work = leading.location, leading.remedy
+        title = f"The host waits for the GPU: {work.work}" if work else "Reading values back drains the GPU's queue"
+        lines = (leading.cure or [_READ_ONCE]) + [line for other in others for line in other.also("a read-back")]
+    if frees_the_host and copy_blocks(fit):
+        copy = locate([(site, 1.0) for site in batch_copies(fit)[:1]])
+        lines += _unblock_the_copy(fit, f" at {copy}" if copy and lines else "", alone=not lines)
+        location = location or copy
+    if not lines:
+        return None
+    cost_s = max(cost_s, idle_s(calls))
+    why = "The calls themselves take" if many_calls else "The host then launches into an empty queue, which costs"
+    finding = Finding(
+        "loop.sync",
+        title,
+        f"{why} {millis(per_step_ms(fit, cost_s))} a step, {share_pct(fit, cost_s):.0f}% of the fit.",
+        "\n".join(lines),
+        evidence={
+            "cost_ms": per_step_ms(fit, cost_s),
+            "share_pct": share_pct(fit, cost_s),
+            "library": location.library if location else None,
+            "work": work.name if work else None,
+            "copy_blocks": frees_the_host and copy_blocks(fit),
+        },
+        location=location,
+        cost_s=cost_s,
+    )
+    return Offer(finding, fix, at_best)
+
+
+def _unblock_the_copy(fit: Evidence, where: str, alone: bool) -> list[str]:
+    loader, steps = fit.loader(), []
+    if not loader.batch_pinned:
+        is_a_data_loader = loader.num_workers is not None
+        steps.append(fit.framework.loader_call({"pin_memory": True}) if is_a_data_loader else "x = x.pin_memory()")
+    if not fit.framework.copies_batches:
+        steps.append("x = x.to(device, non_blocking=True)")
+    if alone:
+        return ["Copy without waiting:", *steps]
+    return [f"That alone gains little, as the copy of the batch{where} would wait in its place. So also:", *steps]

@@ -1,0 +1,50 @@
+"""Where the host waits for the GPU in each step, and whether the user can end all of those waits."""
+
+from __future__ import annotations
+
+from gpu_callbacks.analysis.activity import Activity, lines_of
+from gpu_callbacks.analysis.calltree import Weighted, function_of, grouped, total
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.remedies import remedy_for
+from gpu_callbacks.model.facts import Site
+
+STAGED_MIB = 0.0625  # CUDA may block on a larger copy from pageable memory, even with non_blocking=True
+SMALLEST_WAIT_SHARE = 0.05  # of all waiting: less may be one stray sample
+
+
+def read_backs(fit: Evidence) -> Weighted:
+    """The waits that are not copies of the batch."""
+    waits = [(one.site, one.host_s) for one in fit.idle.waits() if one.cause is not Activity.COPY]
+    calls = grouped(waits, lambda site: (site.file, site.line, tuple(site.below[-1:])))
+    all_s = sum(one.host_s for one in fit.idle.waits())
+    return [wait for call in calls.values() if total(call) >= SMALLEST_WAIT_SHARE * all_s for wait in call]
+
+
+def can_end_every_wait(fit: Evidence) -> bool:
+    """If one wait stays, it takes the place of the others."""
+    if fit.framework.reads_back_every_step or fit.facts.world_size > 1 or not fit.idle.waits():
+        return False
+    return all(_is_the_users(site) or remedy_for(site, "sync", fit.facts) for site, _ in read_backs(fit))
+
+
+def copy_blocks(fit: Evidence) -> bool:
+    """Whether copying a batch waits for the GPU, now or once no read-back has waited before it."""
+    loader = fit.loader()
+    if not loader.batch_mib:
+        return False
+    if fit.framework.copies_batches:
+        return not loader.batch_pinned and loader.batch_mib > STAGED_MIB
+    calls = [site.call or "" for site in batch_copies(fit)]
+    return not (loader.batch_pinned and calls and all("non_blocking" in call for call in calls))
+
+
+def batch_copies(fit: Evidence) -> list[Site]:
+    """The user's calls that move a tensor within a step, whether or not a sample met them."""
+    steps = [site for site in fit.facts.sites if (site.stage, site.phase) == ("train", "step")]
+    seen = {function_of(line) for site in steps for line in lines_of(site)}
+    waiting = [one.site for one in fit.idle.waits() if one.cause is Activity.COPY and one.site.file]
+    return waiting or [site for site in fit.facts.copies if (site.file, site.function) in seen]
+
+
+def _is_the_users(site: Site) -> bool:
+    return bool(site.file) and all(name.startswith("torch._tensor") for name in site.below)
