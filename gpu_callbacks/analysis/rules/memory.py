@@ -81,7 +81,7 @@ def _mib(pattern: str, message: str) -> float | None:
 
 @rule("memory.oom")
 def why_memory_ran_out(fit: Evidence) -> Finding | None:
-    if fit.facts.callback is None:  # a log, or a table without its facts
+    if fit.facts.callback is None and not fit.facts.failure:  # a log, or a table without its facts
         raise Unknown("the file does not say how the run ended")
     failure = fit.facts.failure
     if not failure or not _ON_THE_GPU.search(failure.message) or fit.on_cpu:
