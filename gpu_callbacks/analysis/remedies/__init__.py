@@ -1,0 +1,31 @@
+"""What was seen under the user's line, and its own cure."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from string import Template
+
+from gpu_callbacks.analysis.remedies.signs import Where, loader_of
+from gpu_callbacks.analysis.remedies.table import CODE_BY_FRAMEWORK, ROWS
+from gpu_callbacks.model.facts import Fit, Site
+
+__all__ = ["Remedy", "Where", "remedy_for"]
+
+
+@dataclass(frozen=True)
+class Remedy:
+    name: str
+    work: str  # a noun phrase that can stand within a sentence, as in "a pandas row lookup for each sample"
+    cure: str  # one sentence, with no full stop
+    code: str = ""  # runs as pasted, imports included
+
+
+def remedy_for(site: Site, where: Where, fit: Fit) -> Remedy | None:
+    """None where the work is not one that we know."""
+    row = next((row for row in ROWS if where in row.where and row.sign(site, fit)), None)
+    if row is None:
+        return None
+    image = loader_of(site, fit).image
+    work = Template(row.work).substitute(images=f"{image}s" if image else "images")
+    code = CODE_BY_FRAMEWORK.get((row.name, fit.framework or fit.source), row.code)
+    return Remedy(row.name, work, row.cure, "\n".join(code))

@@ -1,0 +1,137 @@
+"""Tests of what a site shows, from which the table of remedies is built.
+
+Functions are named by shell patterns. Python 3.10 records no class names, so a pattern has a `*` in their place.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Literal
+
+from gpu_callbacks.model.facts import Fit, Loader, Site
+
+# In a dataset, collate function or batch transform; in a sampler; on the host within the loop; waiting for the GPU.
+Where = Literal["loader", "sampler", "loop", "sync"]
+Sign = Callable[[Site, Fit], bool]
+
+LARGE_IMAGE_PIXELS = 400 * 400  # three times what most models take, so that smaller copies would pay
+SMALL_SAMPLE_MIB = 1 / 64  # up to here, handling a sample costs more than copying it
+SLOW_LINE_S = 0.001  # a step; launching an operation on the GPU takes a hundredth of this
+FIRST_BF16_CAPABILITY = 8
+
+
+@cache
+def _compiled(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, patterns)))
+
+
+def _matches(names: Iterable[str], patterns: tuple[str, ...]) -> bool:
+    return any(map(_compiled(patterns).match, names))
+
+
+def ran(*patterns: str) -> Sign:
+    """One of these library functions was running, at any depth under the user's line."""
+    return lambda site, _: _matches([*site.below, site.call or ""], patterns)
+
+
+def entered(*patterns: str) -> Sign:
+    """The user's line itself called one of these library functions."""
+    return lambda site, _: site.file is not None and _matches(site.below[:1] or [site.call or ""], patterns)
+
+
+def innermost(*patterns: str) -> Sign:
+    return lambda site, _: _matches(site.below[-1:], patterns)
+
+
+def under(*patterns: str) -> Sign:
+    """One of these library functions called the user's code."""
+    return lambda site, _: _matches(site.above, patterns)
+
+
+def called(*calls: str) -> Sign:
+    """The user's line was in one of these compiled calls or instructions, as `record/bytecode.py` names them."""
+    return lambda site, _: not site.below and site.call in calls
+
+
+def within(function: str) -> Sign:
+    return lambda site, _: site.function == function
+
+
+def written(expression: str) -> Sign:
+    """The last resort, for what frames cannot show: the text of the line, without its comment."""
+    return lambda site, _: re.search(expression, (site.source or "").partition("  #")[0]) is not None
+
+
+def all_of(*signs: Sign) -> Sign:
+    return lambda site, fit: all(sign(site, fit) for sign in signs)
+
+
+def any_of(*signs: Sign) -> Sign:
+    return lambda site, fit: any(sign(site, fit) for sign in signs)
+
+
+def without(sign: Sign) -> Sign:
+    return lambda site, fit: not sign(site, fit)
+
+
+def _among(sign: Sign, shared: Callable[[Site], object]) -> Sign:
+    def test(site: Site, fit: Fit) -> bool:
+        own = shared(site)
+        return any(shared(other) == own and sign(other, fit) for other in (site, *fit.sites))
+
+    return test
+
+
+def on_the_line(sign: Sign) -> Sign:
+    """A deep stack is stored without its middle, which another sample of the same line may show."""
+    return _among(sign, lambda site: (site.file, site.line, site.below[:1]))
+
+
+def in_the_same_loop(sign: Sign) -> Sign:
+    return _among(sign, lambda site: (site.file, site.function, site.loop_over))
+
+
+def in_the_same_phase(sign: Sign) -> Sign:
+    return _among(sign, lambda site: (site.stage, site.phase))
+
+
+def in_a_loop(site: Site, fit: Fit) -> bool:
+    return site.loop_over is not None
+
+
+def in_a_loop_over_locals(site: Site, fit: Fit) -> bool:
+    """So the number of turns may come from the batch, and is no constant or setting."""
+    return bool(site.loop_over)
+
+
+def between_epochs(site: Site, fit: Fit) -> bool:
+    return bool(site.between_epochs)
+
+
+def slow_in_each_step(site: Site, fit: Fit) -> bool:
+    if site.first_step is None or site.last_step is None:
+        return False
+    return site.seconds / (site.last_step - site.first_step + 1) >= SLOW_LINE_S
+
+
+def loader_of(site: Site, fit: Fit) -> Loader:
+    return fit.loaders.get(site.stage, Loader())
+
+
+def images_are_small(site: Site, fit: Fit) -> bool:
+    size = re.match(r"(\d+)×(\d+)", loader_of(site, fit).image or "")
+    return size is not None and int(size[1]) * int(size[2]) < LARGE_IMAGE_PIXELS
+
+
+def samples_are_small(site: Site, fit: Fit) -> bool:
+    loader = loader_of(site, fit)
+    batch_mib = (loader.batch_mib or 0) + (loader.batch_gpu_mib or 0)
+    return bool(batch_mib and loader.batch_size and batch_mib / loader.batch_size <= SMALL_SAMPLE_MIB)
+
+
+def card_has_bf16(site: Site, fit: Fit) -> bool:
+    major = (fit.card.capability or "").partition(".")[0]
+    return major.isdecimal() and int(major) >= FIRST_BF16_CAPABILITY
