@@ -17,6 +17,7 @@ import torch
 from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.facts import Failure, Fit, Gpu, Site
 from gpu_callbacks.record.background import Ticker
+from gpu_callbacks.record.datasets import Datasets
 from gpu_callbacks.record.gpus import PATIENCE_S, GpuReader
 from gpu_callbacks.record.host import Cores
 from gpu_callbacks.record.objects import batch_sizes_of, describe_loader, describe_model, running_workers
@@ -49,6 +50,7 @@ class Instruments:
         timer.on_first_batch = self.stacks.note_training_loop
         self._thread = threading.current_thread()
         self._cores = Cores()
+        self._datasets = Datasets(self._fit.faults)
         self._gpus: GpuReader | None = None
         self._workers: Workers | None = None
         self._tickers: list[Ticker] = []
@@ -91,6 +93,7 @@ class Instruments:
 
     def begin_pass(self, stage: str, epoch: int, source: Any, model: Any) -> Pass:
         self.timer.pass_began(stage)
+        self._datasets.look_at(stage, source)
         loader, known = describe_loader(source), self._fit.loaders.get(stage)
         if known:
             kept = ("batch_mib", "batch_dtype", "batch_pinned", "batch_gpu_mib", "shutdown_s")
@@ -128,6 +131,7 @@ class Instruments:
         fit = copy.deepcopy(replace(self._fit, faults=self._fit.faults.copy()))
         fit.wall_s, fit.sites = round(self.recording.now(), 4), self.stacks.sites()
         fit.copies = self.stacks.copies()
+        self._datasets.fill(fit.loaders)
         fit.model.anomaly_mode = self.stacks.saw_anomaly_mode
         # Autocast is thread-local and over before our hooks run, so any mention of it counts.
         mentions = ("autocast" in "".join(linecache.getlines(file)) for file in self._reader.user_files.copy())
