@@ -26,6 +26,7 @@ class Job:
     framework: str = "loop"
     model: str = "conv"
     gpu_ms: float = 20  # 0: as little as the model can do
+    repeats_per_ms: float | None = None  # None: measure the card
     samples: int = 800
     valid_samples: int = 0
     epochs: int = 2
@@ -348,8 +349,9 @@ def neighbour(share=0.0, mib=1):
 
 def run(job, diag):
     """Fit the job with this callback, or with none."""
-    sized = job.gpu_ms and job.device == "cuda"
-    net = Net(job.model, max(1, round(repeats_per_ms(job.model) * job.gpu_ms)) if sized else 1)
+    net = Net(job.model)
+    if job.gpu_ms and job.device == "cuda":
+        net.repeats = max(1, round((job.repeats_per_ms or repeats_per_ms(job.model)) * job.gpu_ms))
     fit = {"loop": fit_loop, "fastai": fit_fastai}.get(job.framework, fit_lightning)
     with contextlib.ExitStack() as stack:
         faults = Faults(job, stack.enter_context(tempfile.TemporaryDirectory()))
