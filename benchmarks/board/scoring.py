@@ -114,7 +114,10 @@ class Judge:
             self.result.changes.append({"change": change, "gain": gain, "error": error})
 
     def try_limit(self, finding):
-        if finding.speedup_limit and (cures := self.cures_of(finding)):
+        """A cure that removes two findings at once is held against the larger limit only."""
+        cures = self.cures_of(finding)
+        limits = [other.speedup_limit or 0 for other in self.problems if self.cures_of(other) == cures]
+        if cures and finding.speedup_limit and finding.speedup_limit == max(limits):
             gain, _ = self.measure(cures=cures)
             if gain:
                 self.result.limits.append({"id": finding.id, "limit": finding.speedup_limit, "gain": gain})
