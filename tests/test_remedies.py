@@ -136,6 +136,21 @@ def collate_with_padding(files):
     return lambda: collate([{"input_ids": [1]}, {"input_ids": [1, 2]}])
 
 
+def fill_token_by_token(rows):
+    batch = torch.zeros(len(rows), max(map(len, rows)), dtype=torch.long)
+    for place, row in enumerate(rows):
+        for position, token in enumerate(row):
+            batch[place, position] = token
+    return batch
+
+
+def encode_with_tokenizers(files):
+    from tokenizers import BertWordPieceTokenizer
+
+    word_pieces = BertWordPieceTokenizer(str(files.folder / "vocab.txt"))
+    return lambda: word_pieces.encode(TEXTS[0])
+
+
 def look_up_npz(files):
     archive = np.load(files.folder / "arrays.npz")
     return lambda: archive["x"]
@@ -245,6 +260,8 @@ CASES = [
     ("python-tokenizer", "loader", now(lambda f: f.python_tokenizer(TEXTS[0]))),
     ("tokenising", "loader", now(lambda f: f.tokenizer(TEXTS[0], padding="max_length", max_length=8))),
     ("tokenising", "loader", now(lambda f: f.tokenizer.backend_tokenizer.encode(TEXTS[0]))),
+    ("tokenising", "loader", encode_with_tokenizers),
+    ("element-by-element", "loader", now(lambda f: fill_token_by_token([[1], [2, 3]]))),
     ("padding", "loader", collate_with_padding),
     ("padding", "loader", now(lambda f: [nn.functional.pad(row, (0, 2)) for row in SCORES])),
     ("network", "loader", now(lambda f: urllib.request.urlopen(f.url).read())),
@@ -474,6 +491,11 @@ def _(paste, files):
     pasted = paste(rows=[torch.tensor(row) for row in files.tokenizer(TEXTS)["input_ids"]], pad_id=0)
     slow = files.tokenizer(TEXTS, padding=True, return_tensors="pt")
     same((pasted.input_ids, pasted.attention_mask), (slow["input_ids"], slow["attention_mask"]))
+
+
+@checks("element-by-element")
+def _(paste, files):
+    same(paste(rows=[[1], [2, 3]], pad_id=0).batch, fill_token_by_token([[1], [2, 3]]))
 
 
 @checks("network")

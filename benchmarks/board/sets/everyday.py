@@ -78,7 +78,7 @@ def shared_archive(setup):
     return plain_fit(resnet(), setup.loader(photos, batch_size=32, shuffle=True), 3)
 
 
-@job(large_photos=LOADER)
+@job(large_photos=[*LOADER, "loop.validation"])
 def slow_validation_loader(setup):
     """Validation is a small part of the fit, and its few photographs are large. Cure: shrink them beforehand."""
     size = (64, 48) if setup.cured("large_photos") else (1600, 1200)

@@ -70,8 +70,9 @@ AUGMENTS = ran(
     "albumentations.augmentations.geometric.rotate.*",
 )
 TOKENISES = any_of(
+    ran("tokenizers.*.encode*"),
     ran("transformers.tokenization_*.__call__", "transformers.tokenization_*encode*", "transformers.*.tokenize"),
-    all_of(called(".encode", ".encode_batch"), written(r"(?i)tok\w*\.encode")),  # the tokenizers package is compiled
+    all_of(called(".encode", ".encode_batch"), written(r"(?i)tok\w*\.encode")),  # a compiled tokenizer has no frames
 )
 PYTHON_TOKENIZER = ran("transformers.tokenization_python.*", "transformers.tokenization_utils.*")
 PICKS_ROWS = any_of(
@@ -141,6 +142,18 @@ ROWS = [
             "from torch.nn.utils.rnn import pad_sequence",
             "input_ids = pad_sequence(rows, batch_first=True, padding_value=pad_id)  # pads on the right",
             "attention_mask = pad_sequence([row.new_ones(len(row)) for row in rows], batch_first=True)",
+        ],
+    ),
+    Row(
+        "element-by-element",
+        ["loader"],
+        all_of(in_a_loop, called("[]", "python"), written(r"^\w+\[\w+, ?\w+\] = ")),
+        "filling a tensor or array element by element",
+        "Assign whole rows or slices at once; rows of different lengths can be padded in one call",
+        [
+            "import torch",
+            "from torch.nn.utils.rnn import pad_sequence",
+            "batch = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=pad_id)",
         ],
     ),
     # The network. It comes before the formats, whose readers may be waiting for it.
