@@ -83,14 +83,14 @@ class Comparison:
 def compare(before: RunData, after: RunData, before_fit: int | None = None, after_fit: int | None = None) -> Comparison:
     """Compare a fit of each run, by default the latest."""
     old, new = _timeline(before, before_fit, "before"), _timeline(after, after_fit, "after")
-    old_report, new_report = diagnose(before, old.fit.fit), diagnose(after, new.fit.fit)
+    old_report, new_report = diagnose(before, old.facts.fit), diagnose(after, new.facts.fit)
     differences = _differences(old, new)
     if reason := _why_no_speed(old, new, "before") or _why_no_speed(new, old, "after"):
         sides = _side(old_report), _side(new_report)
         return Comparison(*sides, differences=differences, notes=[f"speed cannot be compared: {reason}"])
 
     unit: Unit
-    if old.fit.source == "watch":
+    if old.facts.source == "watch":
         unit, notes = "command", ["a watched command has one wall time, which includes its start-up"]
         was, now = (Pace({"wall": 1000 * (one.wall_s or 0)}) for one in (old, new))
         noise_pct = max(COMMAND_NOISE_PCT, 100 * 1000 * COMMAND_NOISE_S / was.total)
@@ -140,12 +140,12 @@ def _side(report: Diagnosis, one_off_s: float | None = None) -> Side:
 
 
 def _why_no_speed(fit: Timeline, other: Timeline, name: str) -> str | None:
-    if fit.fit.source == other.fit.source == "watch":
-        ran = fit.wall_s and fit.fit.finished and not fit.fit.failure
+    if fit.facts.source == other.facts.source == "watch":
+        ran = fit.wall_s and fit.facts.finished and not fit.facts.failure
         return None if ran else f"the command {name} failed or did not finish"
     if fit.from_outside:
-        kind = "a watched command" if fit.fit.source == "watch" else "an nvidia-smi log"
-        both_outside = fit.fit.source == "watch" and other.from_outside
+        kind = "a watched command" if fit.facts.source == "watch" else "an nvidia-smi log"
+        both_outside = fit.facts.source == "watch" and other.from_outside
         return None if both_outside else f"the run {name} is {kind}, which has no steps"
     if not fit.has_steps or fit.steady_s <= 0:
         return f"the run {name} has fewer than {ENOUGH_STEPS} timed training steps"
@@ -160,7 +160,7 @@ def _batch_sizes(fit: Timeline) -> pd.Series[float]:
 def _work(fit: Timeline, unit: Unit) -> pd.Series[float]:
     """The units of each training step."""
     sizes = _batch_sizes(fit)
-    return sizes * fit.fit.world_size if unit == "sample" else pd.Series(1.0, sizes.index)
+    return sizes * fit.facts.world_size if unit == "sample" else pd.Series(1.0, sizes.index)
 
 
 def _has_several_epochs(fit: Timeline) -> bool:
@@ -175,7 +175,7 @@ def _caveats(old: Timeline, new: Timeline, unit: Unit) -> list[str]:
         notes.append("one run has a single epoch, so what is paid at an epoch's start and end is left out of both")
     if old.valid.empty != new.valid.empty:
         notes.append("only one of the runs validates")
-    if bool(old.fit.sites) != bool(new.fit.sites):
+    if bool(old.facts.sites) != bool(new.facts.sites):
         notes.append("one run has no stack samples, so it counts callbacks and checkpoints under compute or other")
     return notes
 
@@ -188,7 +188,7 @@ def _note_on_what_is_left_out(before: Side, after: Side) -> list[str]:
 
 
 def _settings(fit: Timeline) -> dict[str, Any]:
-    facts, machine = fit.fit, fit.fit.machine
+    facts, machine = fit.facts, fit.facts.machine
     cards = machine.gpus if fit.from_outside and facts.gpu is None else [facts.card]
     settings = {
         **machine.versions,
