@@ -8,6 +8,7 @@ import random
 import shutil
 import signal
 import tempfile
+import time
 import traceback
 import warnings
 from dataclasses import dataclass
@@ -106,5 +107,8 @@ def _fit(job, setup, folder):
     fit, diag = job.build(setup), gpu_callbacks.GPUDiag(verbose=False)
     torch.cuda.synchronize()
     fit(diag)
+    ended = time.perf_counter()
+    torch.cuda.synchronize()  # a loop that never waits may end with many steps still queued
+    queued_s = time.perf_counter() - ended
     diag.save(folder)
-    return {"wall_s": diag.report.wall_s, "slow_lines": {cause.name: cause.lines for cause in job.causes}}
+    return {"wall_s": diag.report.wall_s + queued_s, "slow_lines": {cause.name: cause.lines for cause in job.causes}}

@@ -84,8 +84,10 @@ def lines_of(site: Site) -> list[Line]:
 def library_of(site: Site) -> str | None:
     """The function that the user's line called, or with no such line, the first that is not the framework's."""
     others = [name for name in site.below if package_of(name) not in (*FRAMEWORKS, *_STANDS_BETWEEN)]
-    foreign = [name for name in others if not name.startswith("torch.utils.data.")]
-    return site.library or next(iter(foreign), None) or next(reversed(site.below), None)
+    foreign = [name for name in others if not name.startswith("torch.utils.data.") and "<" not in name]
+    return (
+        site.library or next(iter(foreign), None) or next((name.partition(".<")[0] for name in site.below[-1:]), None)
+    )
 
 
 def _is_long(site: Site) -> bool:
@@ -117,6 +119,8 @@ class Activities:
         for activity, names in _LANDMARKS.items():
             if has_frame(site, names) and (activity is not Activity.RESTART or has_frame(site, _IN_A_LOADER)):
                 return activity
+        if site.callback and site.callback == self._framework.checkpoint_callback and not self.waits_for_gpu(site):
+            return Activity.CHECKPOINT
         if has_frame(site, _IN_A_LOADER):
             return self._within_a_loader(site)
         if site.below and site.below[-1].startswith(_COLLECTIVES):
@@ -131,6 +135,8 @@ class Activities:
         """Whether the host only waited here, so that this time is the GPU's."""
         if site.activity:
             return site.activity in ("sync", "copy")
+        if has_frame(site, _IN_A_LOADER) and site.call not in (".cpu", ".cuda"):  # the queue hides long CPU work too
+            return False
         if site.gpu_busy is None:
             return self._reads_back(site) or self._copies(site)
         return site.gpu_busy and (self._seen_waiting(site) or (site.call in _READS_BACK and site.blocked_pct is None))
@@ -225,8 +231,11 @@ class Activities:
             return False
         if not site.below and not self.is_operation(site):
             return False
-        blocking = [one for one in self._sightings[_call_of(site)] if _is_long(one)]
-        busy_s, idle_s = (sum(one.seconds for one in blocking if one.gpu_busy is state) for state in (True, False))
+        sightings = self._sightings[_call_of(site)]
+        busy_s = sum(one.seconds for one in sightings if one.gpu_busy and _is_long(one))
+        # Only a call that is known to read back may also be seen, many times over, with nothing to wait for.
+        may_be_repeated = site.call in (*_READS_BACK, *_MAY_READ_BACK, *_COPIES)
+        idle_s = sum(one.seconds for one in sightings if not one.gpu_busy and (_is_long(one) or not may_be_repeated))
         return busy_s > (idle_s if site.call in _COPIES else 4 * idle_s)
 
     def _may_touch_tensors(self, site: Site) -> bool:

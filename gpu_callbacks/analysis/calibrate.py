@@ -58,7 +58,10 @@ def _stage(timeline: Timeline, idle: IdleTime, name: str) -> Stage:
     copy_s = idle.unblocked_copy_s[name]
     gpu_s = max(0.0, float(rows.seconds.sum()) - idle_s(within_rows) - copy_s)
     per_epoch: defaultdict[Cause, float] = defaultdict(float)
+    launched: defaultdict[Cause, float] = defaultdict(float)
     for one in charges:
+        if one.cause is not Activity.FEEDING:  # transforms on the GPU are where they belong
+            launched[cause_of(one)] += one.gpu_s / steps
         if one.per_epoch and not one.once:
             per_epoch[cause_of(one)] += one.idle_s
     each_step = [one for one in charges if not (one.per_epoch or one.once)]
@@ -78,6 +81,7 @@ def _stage(timeline: Timeline, idle: IdleTime, name: str) -> Stage:
         gpu_s=gpu_s / steps,
         copy_s=copy_s / steps,
         host=host,
+        launched_s=launched,
         serial=frozenset(serial),
         per_epoch_s=per_epoch,
         cores=timeline.cores or inf,

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from gpu_callbacks.analysis.activity import Activity, has_frame, library_of, lines_of
+from gpu_callbacks.analysis.activity import library_of, lines_of
 from gpu_callbacks.model.facts import Line, Site
 from gpu_callbacks.model.report import Location
 
@@ -14,10 +14,8 @@ Weighted = list[tuple[Site, float]]
 Function = tuple[str, str]  # the file and the name
 K = TypeVar("K", bound=Hashable)
 LOCATED_SHARE = 0.25  # of a cause's time: a function with less is not where the cause is
-_CALLED_BACK = {  # what the user's own code does under these is their work, so the line to change is the one above
-    Activity.CHECKPOINT: ("torch.serialization.",),
-    Activity.COMPILE: ("torch._dynamo.",),
-}
+# What the user's own code does under these is saving or compiling, so the line to change is the one above.
+_CALLS_BACK = ("torch.serialization.", "torch._dynamo.convert_frame.", "torch._dynamo.output_graph.")
 
 
 def total(weighted: Iterable[tuple[Site, float]]) -> float:
@@ -39,8 +37,7 @@ def function_of(line: Line) -> Function:
 def own_line(site: Site) -> Line | None:
     """The line that this time is charged to."""
     lines = lines_of(site)
-    called_back = any(has_frame(Site(above=site.above), names) for names in _CALLED_BACK.values())
-    if called_back and len(lines) > 1:
+    if len(lines) > 1 and any(name.startswith(_CALLS_BACK) for name in site.above):
         return lines[1]
     return lines[0] if lines else None
 

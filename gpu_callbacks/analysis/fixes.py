@@ -85,9 +85,9 @@ def with_larger_batches(factor: float, stages: tuple[str, ...], for_free: bool =
     """Launching is paid once a step. All else is taken to grow with the batch, unless it comes `for_free`."""
 
     def change(stage: Stage) -> Stage:
-        growth = 1 if for_free else factor
+        growth, gpu_s = 1 if for_free else factor, stage.gpu_s
         stage = _scaled(stage, {*stage.host, *Activity} - set(_ONCE_A_STEP), growth, per_epoch=False)
-        return replace(stage, steps=stage.steps / factor, gpu_s=stage.gpu_s * growth)
+        return replace(stage, steps=stage.steps / factor, gpu_s=gpu_s * growth)
 
     return lambda workload: workload.changing(stages, change)
 
@@ -111,8 +111,8 @@ def with_more_to_train(factor: float) -> Fix:
 
 def without_validation(workload: Workload) -> Workload:
     """What comes before it, at the turn of the epoch, is not validation's."""
-    others = {cause: seconds for cause, seconds in workload.valid.per_epoch_s.items() if cause is Activity.CHECKPOINT}
-    return replace(workload, valid=Stage(per_epoch_s=others))
+    saving_s = workload.valid.per_epoch_s.get(Activity.CHECKPOINT, 0.0)
+    return replace(workload, valid=Stage(per_epoch_s={Activity.CHECKPOINT: saving_s}))
 
 
 def sooner_by(seconds: float) -> Fix:
@@ -125,8 +125,11 @@ def _scaled(stage: Stage, causes: Collection[Cause], factor: float, per_epoch: b
         return factor if cause in causes else 1.0
 
     once_an_epoch = {cause: seconds * factor_of(cause) for cause, seconds in stage.per_epoch_s.items()}
+    launched = {cause: seconds * factor_of(cause) for cause, seconds in stage.launched_s.items()}
     return replace(
         stage,
+        gpu_s=max(0.0, stage.gpu_s + sum(launched.values()) - sum(stage.launched_s.values())),
+        launched_s=launched,
         host={cause: work.times(factor_of(cause)) for cause, work in stage.host.items()},
         per_epoch_s=once_an_epoch if per_epoch else stage.per_epoch_s,
         copy_s=stage.copy_s * factor_of(Activity.COPY),

@@ -20,6 +20,7 @@ class Framework:
     no_workers_on: tuple[str, ...] = ()  # systems where it turns workers off
     no_workers_in_notebooks_on: tuple[str, ...] = ()
     loader_uses_gpu: bool = False
+    feeding_cure: str = "Move it into the Dataset of a DataLoader, where workers do it ahead of time"
     copies_batches: bool = False  # to the GPU, so that the user's code does not
     reads_back_every_step: bool = False
     own_callbacks: tuple[str, ...] = ()  # these are the training itself, and cannot be run less often
@@ -52,6 +53,7 @@ FASTAI = Framework(
     no_workers_on=("Darwin",),
     no_workers_in_notebooks_on=("Windows",),
     loader_uses_gpu=True,
+    feeding_cure="In batch_tfms, work on the whole batch with torch operations. Put work for each image in item_tfms",
     copies_batches=True,
     reads_back_every_step=True,
     own_callbacks=(
@@ -69,7 +71,7 @@ FASTAI = Framework(
     save_every_n_epochs=(
         "To keep the best weights with fewer saves, raise its min_delta=. If the last weights will do, use\n"
         "from fastai.callback.tracker import SaveModelCallback\n"
-        "saver = SaveModelCallback(every_epoch={epochs}, at_end=True)"
+        "saver = SaveModelCallback(every_epoch={epochs}, at_end=True)  # in cbs="
     ),
     several_gpus=(
         "import fastai.distributed\n"
@@ -104,15 +106,16 @@ LIGHTNING = Framework(
     },
     checkpoint_callback="ModelCheckpoint",
     save_each_epoch=(
-        "Save once an epoch, keeping your dirpath= and monitor=:\n"
+        "Save once an epoch:\n"
         "from {package}.callbacks import ModelCheckpoint\n"
-        "saver = ModelCheckpoint(every_n_epochs=1, save_last=True)"
+        "saver = ModelCheckpoint(every_n_epochs=1)  # in callbacks=, with your dirpath= and monitor=\n"
+        'trainer.save_checkpoint("last.ckpt")  # after trainer.fit'
     ),
     save_every_n_epochs=(
         "If you need the best epoch but never resume, add save_weights_only=True. Else save every {epochs} epochs:\n"
         "from {package}.callbacks import ModelCheckpoint\n"
-        "saver = ModelCheckpoint(every_n_epochs={epochs})\n"
-        'and after the fit, trainer.save_checkpoint("last.ckpt")'
+        "saver = ModelCheckpoint(every_n_epochs={epochs})  # in callbacks=, with your dirpath= and monitor=\n"
+        'trainer.save_checkpoint("last.ckpt")  # after trainer.fit'
     ),
     several_gpus='Trainer(devices={gpus}, strategy="ddp")',
     several_gpus_in_notebook=(

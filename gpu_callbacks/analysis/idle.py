@@ -37,12 +37,14 @@ class Charge:
     cause: Activity
     host_s: float
     idle_s: float = 0.0  # the part in which the GPU stood idle
+    gpu_s: float = 0.0  # the GPU's time for work that was launched here, and that is not the model's
     waiting: bool = False  # the host only waited for the GPU
     per_epoch: bool = False
     once: bool = False
 
     def part(self, share: float, cause: Activity | None = None) -> Charge:
-        return replace(self, cause=cause or self.cause, host_s=self.host_s * share, idle_s=self.idle_s * share)
+        host_s, idle_s, gpu_s = (seconds * share for seconds in (self.host_s, self.idle_s, self.gpu_s))
+        return replace(self, cause=cause or self.cause, host_s=host_s, idle_s=idle_s, gpu_s=gpu_s)
 
 
 def host_s(charges: Iterable[Charge]) -> float:
@@ -96,9 +98,8 @@ class IdleTime:
         ]
         measured = self._timeline.idle_s(stage)
         if measured is not None and idle_s(gaps) > measured + self._timeline.nvml_error_s(stage):
-            gaps = [
-                replace(one, idle_s=one.idle_s * measured / idle_s(gaps)) for one in gaps
-            ]  # the loader uses the GPU
+            share = measured / idle_s(gaps)  # the loader itself gives the GPU work
+            gaps = [replace(one, idle_s=one.idle_s * share, gpu_s=one.idle_s * (1 - share)) for one in gaps]
         return gaps + self._step(stage, rows, None if measured is None else max(0.0, measured - idle_s(gaps)))
 
     def _sampled(self, stage: str, phase: str, seconds: float, per_epoch: bool) -> list[Charge]:
@@ -183,7 +184,12 @@ class IdleTime:
         copying = _share_out(copy_s, charges, lambda one: one.cause is Activity.COPY and one.waiting)
         self.unblocked_copy_s[stage] = copy_s - sum(copying)
         idle = _share_out(left_s - copy_s, charges, *(_BY_THE_QUEUE if queue_was_read else _BY_LIKELIHOOD))
-        return [replace(one, idle_s=a + b) for one, a, b in zip(charges, copying, idle, strict=True)]
+        charges = [replace(one, idle_s=a + b) for one, a, b in zip(charges, copying, idle, strict=True)]
+        # Kernels so short that the queue always looks empty show as the time that NVML does not count as idle.
+        return [
+            replace(one, gpu_s=one.host_s - one.idle_s) if one.site.gpu_busy is False and self._is_looped(one) else one
+            for one in charges
+        ]
 
     def _longest_copying_s(self, stage: str, rows: pd.DataFrame, charges: list[Charge]) -> float:
         mib = (self._timeline.loader(stage).batch_mib or 0) * len(rows)
@@ -200,16 +206,19 @@ class IdleTime:
             return charges
         if self._facts.world_size > 1:
             return _moved(charges, backward, excess_s / host_s(backward), Activity.COLLECTIVE)
-        loop = [one for one in charges if one.cause is Activity.HOST_CODE and self._is_looped_operation(one.site)]
-        if not loop:
+        if not (loop := list(filter(self._is_looped, charges))):
             return charges
-        share = min(excess_s, BACKWARD_TO_FORWARD * host_s(loop)) / host_s(backward)
-        undoing = Charge(Site(), "", Activity.HOST_CODE, host_s(backward) * share, idle_s(backward) * share)
-        in_the_loop = [replace(undoing.part(one.host_s / host_s(loop)), site=one.site, stage=one.stage) for one in loop]
-        return [one.part(1 - share) if one in backward else one for one in charges] + in_the_loop
+        # The model's own backward pass keeps the GPU busy, so the idle time is the loop's first.
+        undoing_s = min(excess_s, BACKWARD_TO_FORWARD * host_s(loop))
+        undoing = Charge(Site(), backward[0].stage, Activity.HOST_CODE, undoing_s, min(undoing_s, idle_s(backward)))
+        rest = replace(backward[0], host_s=host_s(backward) - undoing_s, idle_s=idle_s(backward) - undoing.idle_s)
+        in_the_loop = [replace(undoing.part(one.host_s / host_s(loop)), site=one.site) for one in loop]
+        return [*(one for one in charges if one.cause is not Activity.BACKWARD), rest, *in_the_loop]
 
-    def _is_looped_operation(self, site: Site) -> bool:
-        return self.activities.loops_over_data(site) and self.activities.is_operation(site)
+    def _is_looped(self, charge: Charge) -> bool:
+        """Whether it is a tensor operation in a Python loop over data."""
+        in_a_loop = charge.cause is Activity.HOST_CODE and self.activities.loops_over_data(charge.site)
+        return in_a_loop and self.activities.is_operation(charge.site)
 
     def _with_anomaly_checks(self, charges: list[Charge]) -> list[Charge]:
         """Anomaly detection takes a stack trace for each operation going forward, and checks each gradient."""
@@ -242,7 +251,8 @@ class IdleTime:
         for index, one in enumerate(charges):
             if one.site.file and one.cause in (Activity.HOST_CODE, Activity.SYNC, Activity.LAUNCH):
                 lines[function_of(lines_of(one.site)[0]), one.site.line or 0].append(index)
-        charges, functions = list(charges), defaultdict(list)
+        charges = list(charges)
+        functions: defaultdict[Function, list[int]] = defaultdict(list)
         for (function, _), indexes in lines.items():
             _join_a_line_that_reads_back(charges, indexes)
             if function not in runs_the_model:

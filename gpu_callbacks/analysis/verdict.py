@@ -39,6 +39,8 @@ def without_findings(fit: Evidence, not_checked: list[NotChecked], ignored: list
 
 def _too_little_seen(fit: Evidence) -> str | None:
     if fit.facts.command and not fit.facts.command.gpus:
+        if fit.facts.failure:
+            return f"The command ended with {fit.facts.failure.type} before it was seen on a GPU"
         return "The command was not seen on a GPU, but NVML cannot show that it never used one"
     if fit.from_outside:
         return None

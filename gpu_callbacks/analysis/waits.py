@@ -5,24 +5,30 @@ from __future__ import annotations
 from gpu_callbacks.analysis.activity import Activity, lines_of
 from gpu_callbacks.analysis.calltree import Weighted, function_of, grouped, total
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.idle import host_s
 from gpu_callbacks.analysis.remedies import remedy_for
 from gpu_callbacks.model.facts import Site
 
 STAGED_MIB = 0.0625  # CUDA may block on a larger copy from pageable memory, even with non_blocking=True
 SMALLEST_WAIT_SHARE = 0.05  # of all waiting: less may be one stray sample
+_WAITING_ITSELF = (Activity.SYNC, Activity.COPY)
 
 
 def read_backs(fit: Evidence) -> Weighted:
     """The waits that are not copies of the batch."""
     waits = [(one.site, one.host_s) for one in fit.idle.waits() if one.cause is not Activity.COPY]
     calls = grouped(waits, lambda site: (site.file, site.line, tuple(site.below[-1:])))
-    all_s = sum(one.host_s for one in fit.idle.waits())
+    all_s = host_s(fit.idle.waits())
     return [wait for call in calls.values() if total(call) >= SMALLEST_WAIT_SHARE * all_s for wait in call]
 
 
 def can_end_every_wait(fit: Evidence) -> bool:
     """If one wait stays, it takes the place of the others."""
     if fit.framework.reads_back_every_step or fit.facts.world_size > 1 or not fit.idle.waits():
+        return False
+    # A wait within host code or a callback is there to feed it, and goes when that goes.
+    all_s = host_s(fit.idle.waits())
+    if host_s(one for one in fit.idle.waits() if one.cause not in _WAITING_ITSELF) >= SMALLEST_WAIT_SHARE * all_s:
         return False
     return all(_is_the_users(site) or remedy_for(site, "sync", fit.facts) for site, _ in read_backs(fit))
 

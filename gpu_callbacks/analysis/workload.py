@@ -63,6 +63,7 @@ class Stage:
     gpu_s: float = 0.0  # in one step, like `copy_s` and `host`
     copy_s: float = 0.0
     host: Mapping[Cause, Work] = field(default_factory=dict)
+    launched_s: Mapping[Cause, float] = field(default_factory=dict)  # the parts of `gpu_s` that are not the model's
     serial: frozenset[Cause] = frozenset()
     per_epoch_s: Mapping[Cause, float] = field(default_factory=dict)  # over all passes
     workers: Workers | None = None

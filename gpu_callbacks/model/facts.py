@@ -74,6 +74,7 @@ class Loader:
     image: str | None = None  # the size and format of the dataset's image files, as in "1000×750 JPEG"
     worker_batch_ms: float | None = None  # what one worker takes to fetch one batch
     worker_start_ms: float | None = None  # from the creation of a worker to its first fetch
+    queued_s: float | None = None  # beside workers: how long the training thread queued for a core within its fetches
     shutdown_s: float = 0.0  # waiting to learn that a pass has no more batches
 
 

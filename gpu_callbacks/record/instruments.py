@@ -96,7 +96,7 @@ class Instruments:
         self._datasets.look_at(stage, source)
         loader, known = describe_loader(source), self._fit.loaders.get(stage)
         if known:
-            kept = ("batch_mib", "batch_dtype", "batch_pinned", "batch_gpu_mib", "shutdown_s")
+            kept = ("batch_mib", "batch_dtype", "batch_pinned", "batch_gpu_mib", "shutdown_s", "queued_s")
             loader = replace(loader, **{name: getattr(known, name) for name in kept})
         elif self._workers and stage == "train":
             self._workers.adopt(running_workers(source))

@@ -19,6 +19,7 @@ INNERMOST_KEPT = 6  # library functions; beyond these, only where the stack ente
 _STDLIB = os.path.normcase(sysconfig.get_path("stdlib") + os.sep)
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 _WRAPPERS = ("__torch_function__", "handle_torch_function", "_wrapped_call_impl", "decorate_context")
+_PASS_THROUGH = ("gpu_callbacks.", "torch._dynamo.eval_frame.", "torch._compile.")
 
 
 class UserLine(NamedTuple):
@@ -82,7 +83,7 @@ class StackReader:
         for code, offset, scope in frames:
             function = self._function(code, scope)
             callback = function.callback or callback
-            if function.name.startswith("gpu_callbacks.") and not function.is_users and (lines or below):
+            if function.name.startswith(_PASS_THROUGH) and not function.is_users and (lines or below):
                 continue
             if not function.is_users:
                 (above if lines else below).append(function.name)

@@ -131,6 +131,8 @@ class StepTimer:
             period_s = 2 * self._read_period_s if self.memory[0] == allocated_mib else SHORTEST_READ_PERIOD_S
             self._read_at, self._read_period_s = now, min(period_s, LONGEST_READ_PERIOD_S)
         stage, workers = current.stage, current.loader.num_workers
+        if workers and self.counts[stage] and not isnan(self._fetch_queued_s):
+            current.loader.queued_s = (current.loader.queued_s or 0.0) + self._fetch_queued_s
         self._recording.step_rows.extend(  # in the order of recording.STEP_FIELDS
             (
                 stage == "valid",

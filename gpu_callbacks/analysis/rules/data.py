@@ -10,7 +10,7 @@ from gpu_callbacks.analysis.calibrate import cause_of, workers_explain_the_wait
 from gpu_callbacks.analysis.causes import Culprit, how_often, mostly_per_epoch, slowing_down
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.idle import LAUNCHING, LOADING, Charge, host_s, idle_s
-from gpu_callbacks.analysis.loaders import FETCHING, loader_culprits, slow_stages
+from gpu_callbacks.analysis.loaders import FETCHING, loader_culprits, slow_for_training, slow_stages
 from gpu_callbacks.analysis.plan import SMALLEST_GAIN, Offer
 from gpu_callbacks.analysis.rule import need_steps, noticeable, per_step_ms, rule, waiter, worth_offering
 from gpu_callbacks.analysis.timeline import known, weighted_mean
@@ -42,18 +42,19 @@ class _Part:
 
 
 _DATASET = _Part(FETCHING, "the dataset")
+_SAMPLER = _Part(
+    (Activity.SAMPLER,),
+    "the sampler",
+    "It is in the sampler, which runs in the training process however many workers there are.",
+    "Work out once, in the sampler's __init__, whatever does not change from one epoch to the next",
+)
 _PARTS = (
     _DATASET,
-    _Part(
-        (Activity.SAMPLER,),
-        "the sampler",
-        "It is in the sampler, which runs in the training process however many workers there are.",
-        "Work out once, in the sampler's __init__, whatever does not change from one epoch to the next",
-    ),
+    _SAMPLER,
     _Part(
         (Activity.FEEDING,),
         "work outside the DataLoader",
-        "This runs in the training process. In the Dataset of a DataLoader, workers could do it ahead of time.",
+        "It is outside the DataLoader, in the training process, where no worker takes it over.",
     ),
     _Part(
         (Activity.HANDOVER,),
@@ -81,6 +82,8 @@ def loader_is_too_slow(fit: Evidence) -> Offer | None:
         setting = None
     found = loader_culprits(fit, part.causes, "train")
     cure = found[0].cure or [part.cure or _GENERIC_CURES[name]]
+    if part.causes == (Activity.FEEDING,) and name == "data.cpu-bound":
+        cure = found[0].cure or [fit.framework.feeding_cure]
     lines = _cure_and_setting(fit, found[0], cure, setting, stages)
     lines += [line for other in found[1:] for line in other.also(part.name)]
     lines += [line for other in parts[1:] for line in _also(fit, other)]
@@ -120,8 +123,8 @@ def _matters(fit: Evidence, part: _Part, charges: list[Charge]) -> bool:
     """Waiting for workers that the queue hid is no work of the host's, and taking batches from them is unavoidable."""
     if part.causes == (Activity.HANDOVER,):
         return noticeable(fit, idle_s(charges) - 2 * fixes.RECEIVE_S * len(fit.train))
-    if part is _DATASET and fit.loader().num_workers:
-        return noticeable(fit, idle_s(charges))
+    if part is _DATASET:
+        return slow_for_training(fit) or (not fit.loader().num_workers and worth_offering(fit, charges))
     return worth_offering(fit, charges)
 
 
@@ -145,8 +148,9 @@ def _shares(fit: Evidence, part: _Part) -> tuple[float, float] | None:
     if cpu_pct is None or not working_s:
         return None
     cpu = min(1.0, cpu_pct / 100 * float(fit.train.data.sum()) / working_s)
-    # Beside workers, the training thread's own time in the run queue is not recorded.
-    return None if cpu < 0.5 and _cores_are_full(fit) else (cpu, 0.0)
+    if (queued_s := fit.loader().queued_s) is None:
+        return None if cpu < 0.5 and _cores_are_full(fit) else (cpu, 0.0)
+    return cpu, min(1 - cpu, queued_s / working_s)
 
 
 def _works_in_a_fetch(charge: Charge) -> bool:
@@ -169,7 +173,9 @@ def _kind(fit: Evidence, part: _Part, shares: tuple[float, float] | None, settin
         return "data.slow" if part.causes == (Activity.HANDOVER,) else "data.io-bound"
     crowded = queued >= QUEUED_SHARE and full is not False
     no_core_left = full or (cores is not None and fetchers >= cores)
-    return "data.no-cores" if part is _DATASET and (crowded or (not setting and no_core_left)) else "data.cpu-bound"
+    if part is _DATASET:
+        return "data.no-cores" if crowded or (not setting and no_core_left) else "data.cpu-bound"
+    return "data.no-cores" if crowded and part is not _SAMPLER else "data.cpu-bound"
 
 
 def _also(fit: Evidence, part: _Part) -> list[str]:

@@ -42,8 +42,8 @@ def _offer(fit: Evidence, name: str, charges: list[Charge], title: str, fix: lis
     sites, cost_s = by_idle_time(charges), idle_s(charges)
     location, library = locate(sites), hottest_library(sites)
     sentences = [f"It costs {how_often(fit, charges)}, {share_pct(fit, cost_s):.0f}% of the fit."]
-    if not noticeable(fit, cost_s):
-        sentences = [f"It takes {share_pct(fit, host_s(charges)):.0f}% of the host's time, which other causes hide."]
+    if cost_s < host_s(one for one in charges if not one.waiting) / 4:
+        sentences = [f"It takes {share_pct(fit, host_s(charges)):.0f}% of the host's time, most of it hidden for now."]
     if library and not location:
         sentences.append(f"It is in {library}.")
     if slowing := not mostly_per_epoch(charges) and slowing_down(fit, fit.train.seconds - fit.train.waited, cost_s):
@@ -54,7 +54,10 @@ def _offer(fit: Evidence, name: str, charges: list[Charge], title: str, fix: lis
         name, title, " ".join(sentences), "\n".join(fix), evidence=evidence, location=location, cost_s=cost_s
     )
     causes = {cause_of(charge) for charge in charges}
-    return Offer(finding, fixes.without(*causes), fixes.at_no_cost(*causes))
+    at_best = fixes.at_no_cost(*causes)
+    if any(cause_of(wait) in causes for wait in fit.idle.waits()) and not fit.framework.reads_back_every_step:
+        at_best = fixes.together(at_best, fixes.without_waits(fit.workload.train.serial - {Activity.COPY}))
+    return Offer(finding, fixes.without(*causes), at_best)
 
 
 def _led_by(offer: Offer, culprit: Culprit) -> Offer:
