@@ -37,10 +37,10 @@ def test_every_example_runs(page, tmp_path, monkeypatch, shell):
     for function in rule.RULES:
         from synthetic import steady_run
 
-        from gpu_callbacks.analysis.timeline import Timeline
+        from gpu_callbacks.analysis.evidence import Evidence
 
         run = steady_run(columns={"other_ms": 20, "gap_ms": 20})
-        assert function(Timeline(run, run.fits[0])).cost_s == pytest.approx(4, rel=0.01)
+        assert function(Evidence(run, run.fits[0])).cost_s == pytest.approx(4, rel=0.01)
 
 
 def test_every_finding_is_explained():

@@ -46,7 +46,7 @@ def test_draws_the_measured_values(convert):
         "card's size": 15360,
     }
     tops = {name: corners(area)[:, 1].max() for name, area in drawn(figure, "steps").items()}
-    assert tops == pytest.approx({"compute": 30, "waiting for data": 40, "between steps": 40})
+    assert tops == pytest.approx({"compute": 30, "data": 40, "other": 40})
 
 
 def test_fits_follow_one_another_with_frozen_layers_and_validation_marked():

@@ -21,16 +21,12 @@ if TYPE_CHECKING:
 # A sampler runs only when it gets the GIL. At Python's usual 5 ms it would blame the calls that release it.
 SWITCH_INTERVAL_S = 0.0002
 LEAD_S = 0.006  # the interval is lowered this long before a sample, since lowering it needs the GIL too
-SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.008, 0.125
-PERIOD_PER_S = 1 / 500  # samples are frequent at first, so that a short fit is understood, and then rare
+SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.008, 0.2
+PERIOD_PER_S = 1 / 400  # samples are frequent at first, so that a short fit is understood, and then rare
 # Handing the GIL over costs a host-bound loop about half a millisecond, so a loop of tiny steps is sampled less.
 TINY_STEP_S, TINY_PERIOD_S = 0.004, 0.04
 HELD_S = 0.001  # a sample that is this late was kept waiting by one long call
 _BACKWARD = ("_engine_run_backward", "backward", "grad")
-
-
-def period_s(age_s: float) -> float:
-    return min(LONGEST_PERIOD_S, max(SHORTEST_PERIOD_S, age_s * PERIOD_PER_S))
 
 
 class StackSampler:
@@ -108,7 +104,7 @@ class StackSampler:
 
     def _take_due_time(self, now: float) -> float:
         """A call that holds the GIL makes us late, and every sample that fell due meanwhile belongs to it."""
-        period = period_s(now - self._born)
+        period = min(LONGEST_PERIOD_S, max(SHORTEST_PERIOD_S, (now - self._born) * PERIOD_PER_S))
         if self._timer.step_s < TINY_STEP_S:
             period = max(period, TINY_PERIOD_S)
         counted_from = self._counted_to

@@ -26,10 +26,12 @@ from typing import Any
 from gpu_callbacks.record.places import Place, StackReader
 from gpu_callbacks.record.schedstat import RunQueue
 from gpu_callbacks.record.snapshot import SAFE, stack_of
-from gpu_callbacks.record.stacks import SHORTEST_PERIOD_S, SWITCH_INTERVAL_S, period_s
+from gpu_callbacks.record.stacks import SWITCH_INTERVAL_S
 from gpu_callbacks.record.tally import Sighting, Tally, Total
 
 REPORT_EVERY_S = 0.2
+# Rarer than the training thread's samples, since those of all workers add up.
+SHORTEST_PERIOD_S, LONGEST_PERIOD_S, PERIOD_PER_S = 0.01, 0.5, 1 / 100
 ENOUGH_FETCHING_S = 0.05  # to give shares of
 _FETCHING, _AWAITING_WORK = "torch.utils.data._utils.fetch", "multiprocessing.queues"
 
@@ -175,7 +177,8 @@ class _WorkerSampler:
         jitter, before, was_fetching = random.Random(), clocks(), True
         reported = before[0]
         while True:
-            time.sleep(period_s(time.time() - self._started) * jitter.uniform(0.5, 1.5))
+            period_s = min(LONGEST_PERIOD_S, max(SHORTEST_PERIOD_S, (time.time() - self._started) * PERIOD_PER_S))
+            time.sleep(period_s * jitter.uniform(0.5, 1.5))
             place, now = self._reader.read(stack_of(self._thread)), clocks()
             if fetching := any(name.startswith(_FETCHING) for name in place.above or place.below):
                 self._places[place] = self._places.get(place, 0) + now[0] - before[0]

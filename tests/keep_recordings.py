@@ -1,0 +1,23 @@
+"""Copy jobs from a scoreboard's folder to the recordings that tests replay: keep_recordings.py FOLDER SET/NAME ..."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+RECORDINGS = ROOT / "tests/fixtures/recordings"
+
+
+def keep(board, job):
+    source, target = board / job / "as-written", RECORDINGS / job.partition("/")[2]
+    shutil.rmtree(target, ignore_errors=True)
+    shutil.copytree(source / "run", target)
+    text = (target / "run.json").read_text()
+    executable = json.loads(text)["fits"][0]["machine"]["executable"]
+    (target / "run.json").write_text(text.replace(executable, "python").replace(f"{ROOT}/", ""))
+
+
+if __name__ == "__main__":
+    for job in sys.argv[2:]:
+        keep(Path(sys.argv[1]), job)

@@ -1,0 +1,127 @@
+"""Reading what a frame runs from its bytecode, which differs between versions of Python."""
+
+import gc
+import json
+import sys
+import threading
+import time
+
+import pytest
+
+from gpu_callbacks.record.places import StackReader
+from gpu_callbacks.record.snapshot import stack_of, thread_ids
+
+
+class Tensor:
+    """Each method keeps the stack as it is while a compiled one runs: ending at the caller's line."""
+
+    dtype = None
+
+    def look(self, *_, **__):
+        self.stack = stack_of(threading.get_ident())[2:]
+        return True
+
+    item = to = matmul = __bool__ = __getitem__ = __add__ = __call__ = look
+
+    def __float__(self):
+        self.stack = stack_of(threading.get_ident())[2:]
+        return 0.0
+
+    def __index__(self):
+        self.stack = stack_of(threading.get_ident())[2:]
+        return 0
+
+
+def place_of(step, reader=None):
+    step(tensor := Tensor())
+    return (reader or StackReader()).read(tensor.stack)
+
+
+@pytest.mark.parametrize(
+    ("step", "call"),
+    [
+        (lambda x: x.item(), ".item"),
+        (lambda x: int(x.item() + len("ab")), ".item"),
+        (lambda x: x.matmul(len("ab"), 1 if x.dtype else 2), ".matmul"),
+        (lambda x: x.to("cuda"), ".to"),
+        (lambda x: x.to("cuda", non_blocking=True), ".to(non_blocking)"),
+        (lambda x: x.to(x.dtype), ".to(dtype)"),
+        (lambda x: float(x), "float"),
+        (lambda x: gc.collect(x), "gc.collect"),
+        (lambda x: time.sleep(x), "time.sleep"),
+        (lambda x: x[0], "[]"),
+        (lambda x: x + 1, "operator"),
+        (lambda x: 1 if x else 2, "if" if sys.version_info >= (3, 11) else "python"),
+    ],
+)
+def test_the_running_call_is_named(step, call):
+    place = place_of(step)
+    assert (place.call, place.lines[0].line, place.below) == (call, step.__code__.co_firstlineno, ())
+
+
+def over_rows(x, rows=(1,)):
+    for _ in rows:
+        x.item()
+
+
+def over_layers(x):
+    layers = [x]
+    for layer in layers:
+        layer(1)
+
+
+def in_a_comprehension(x, rows=(1,)):
+    return [x.item() for _ in rows]
+
+
+def until_done(x):
+    turns = 0
+    while turns < 1:
+        turns += x.item()
+
+
+def after_a_loop(x, rows=(1,)):
+    for _ in rows:
+        pass
+    x.item()
+
+
+@pytest.mark.parametrize(
+    ("step", "variables"),
+    [(over_rows, {"rows"}), (over_layers, set()), (until_done, set()), (after_a_loop, None)],
+)
+def test_what_a_loop_runs_over(step, variables):
+    line = place_of(step).lines[0]
+    assert (line.function, None if line.loop_over is None else set(line.loop_over.split())) == (
+        step.__name__,
+        variables,
+    )
+
+
+def test_a_comprehension_is_a_loop_of_its_function():
+    first, second = place_of(in_a_comprehension).lines[:2]
+    assert (first.function, second.function) == ("in_a_comprehension", "place_of") and "rows" in first.loop_over
+
+
+def test_the_training_loop_is_no_loop_within_a_step_and_its_copies_are_listed():
+    reader, x = StackReader(user_file=__file__), Tensor()
+    x.to("cuda")
+    for _ in range(1):
+        reader.note_training_loop(stack_of(threading.get_ident()))
+        x.to("cuda", non_blocking=True)
+    place = reader.read(x.stack)
+    assert [line.loop_over for line in place.lines] == [None]
+    assert [copy.call for copy in reader.copies()] == [".to(non_blocking)"]
+
+
+def test_a_library_is_named_under_the_users_call():
+    place = place_of(lambda x: json.dumps(x, default=x.look))
+    assert (place.below[0], place.lines[0].file) == ("json.dumps", __file__)
+
+
+def test_every_running_thread_is_listed():
+    done = threading.Event()
+    (thread := threading.Thread(target=done.wait)).start()
+    listed = thread_ids()
+    done.set()
+    assert {thread.ident, threading.get_ident()} <= set(listed) and gc.isenabled()

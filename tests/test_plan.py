@@ -1,0 +1,213 @@
+"""Causes, plans and safe advice, on small runs whose sites have frames and evidence."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import finding, ids, problems, unchecked
+from synthetic import report_of, steady_run
+
+from gpu_callbacks.analysis.rule import RULES
+from gpu_callbacks.model.facts import Failure, Line, Loader, Machine, Site
+from gpu_callbacks.render.report import report_on
+
+IN_A_MODULE = ["torch.nn.modules.module.Module._call_impl", "torch.nn.modules.linear.Linear.forward"]
+IN_A_DATASET = ["torch.utils.data.dataloader._BaseDataLoaderIter.__next__", "torch.utils.data._utils.fetch.fetch"]
+COMPUTES = {"loader_cpu_pct": 98}
+
+
+def at(line, ms, call, busy=False, function="step", **more):
+    """A site that takes this long in each of 200 steps."""
+    seen = {"seconds": ms / 5, "steps": 100, "first_step": 1, "last_step": 199, "between_epochs": False}
+    return Site(file="train.py", line=line, function=function, call=call, gpu_busy=busy, **seen | more)
+
+
+def launching(ms, busy=True):
+    return at(1, ms, "torch.nn.functional.linear", busy, below=IN_A_MODULE)
+
+
+def waiting(ms, call=".item", line=2):
+    return at(line, ms, call, busy=True, blocked_pct=100)
+
+
+def fetching(ms, **more):
+    return at(20, ms, "zlib.decompress", function="__getitem__", phase="fetch", above=IN_A_DATASET, **more)
+
+
+def three_small_causes():
+    saving = at(4, 5, ".write_record", below=["torch.serialization.save"])
+    sites = [launching(4), waiting(40), fetching(9), at(3, 8, "sorted"), saving]
+    return report_of(data_ms=9, gpu_ms=44, host_ms=57, sites=sites, columns=COMPUTES)
+
+
+def test_small_causes_that_add_up_are_listed_with_their_joint_gains():
+    report = three_small_causes()
+    assert (
+        [step.id for step in report.plan] == problems(report) == ["loop.host-code", "data.cpu-bound", "loop.checkpoint"]
+    )
+    assert report.plan[-1].speedup == pytest.approx(66 / (44 + 1.5), rel=0.03)
+    assert finding(report, "data.cpu-bound").speedup_limit == pytest.approx(66 / 57, rel=0.02)
+    assert [(line.line, round(line.idle_s, 1)) for line in report.idle_lines] == [(20, 1.8), (3, 1.6), (4, 1.0)]
+    assert json.loads(json.dumps(report.to_dict()))["plan"][0] == {
+        "id": report.verdict,
+        "speedup": report.plan[0].speedup,
+    }
+
+
+@pytest.mark.parametrize("show", [str, lambda report: report._repr_html_()], ids=["text", "html"])
+def test_the_plan_is_shown_in_order(show):
+    text = show(three_small_causes())
+    places = [
+        text.index(part) for part in ("Three things", "train.py:3", "train.py:20", "train.py:4 ", "with the above")
+    ]
+    assert places[:4] == sorted(places[:4]) and text.count("samples/s") == 1
+
+
+@pytest.mark.parametrize(
+    ("ms", "verdict", "found"), [(2, "healthy", []), (5, "healthy", ["note"]), (8, "loop.host-code", ["problem"])]
+)
+def test_healthy_needs_a_plan_that_gains_little(ms, verdict, found):
+    report = report_of(gpu_ms=40, host_ms=40 + ms, sites=[launching(4), waiting(36), at(3, ms, "sorted")])
+    assert (report.verdict, [one.severity for one in report.findings]) == (verdict, found)
+
+
+def test_idle_time_that_no_rule_explains_is_not_healthy():
+    report = report_of(gpu_ms=20, host_ms=20, columns={"other_ms": 12, "gap_ms": 12}, samples={"gpu_util_pct": 62})
+    assert report.verdict == "inconclusive" and "62%" in report.summary
+
+
+def test_a_rule_that_could_not_run_is_no_pass(monkeypatch, faults):
+    settings = {"gpu_ms": 40, "host_ms": 50, "sites": [launching(40), launching(10, busy=False)]}
+    assert report_of(**settings).verdict == "healthy"
+    monkeypatch.setitem(RULES, lambda fit: 1 / 0, ("loop.host-code",))
+    report = report_of(**settings)
+    assert report.verdict == "inconclusive" and "ZeroDivisionError" in unchecked(report)["loop.host-code"]
+
+
+def test_a_model_that_misses_the_measured_time_predicts_nothing():
+    run = steady_run(data_ms=40, columns={"time_s": np.arange(1, 201) * 0.1}, samples={"gpu_util_pct": 33})
+    report = report_on(run)
+    assert (report.verdict, report.plan, report.findings[0].speedup) == ("data.io-bound", [], None)
+    assert "no gain is predicted" in str(report)
+
+
+def test_a_function_whose_lines_each_cost_little_is_one_cause():
+    callers = [Line("train.py", 9, "step")]
+    lines = [at(30 + n, 2, "numpy.sort", function="score", callers=callers) for n in range(5)]
+    report = report_of(gpu_ms=15, host_ms=25, sites=[launching(3), waiting(12), *lines])
+    assert problems(report) == ["loop.host-code"] and report.findings[0].location.function == "score"
+    assert report.findings[0].speedup == pytest.approx(25 / 15, rel=0.03)
+
+
+@pytest.mark.parametrize("call", [".tolist", "float", ".item", ".to(dtype)"])
+def test_a_call_that_never_waits_for_a_busy_gpu_is_no_sync_and_no_copy(call):
+    working = [at(3, 8, call, True, blocked_pct=0, loop_over="rows"), at(3, 30, call, blocked_pct=0, loop_over="rows")]
+    report = report_of(gpu_ms=10, host_ms=40, sites=[launching(2), *working], loader=Loader(0, 32, batch_mib=100))
+    assert problems(report) == ["loop.host-code"]
+
+
+def launch_heavy(loader, copy, **facts):
+    sites = [launching(12, busy=False), launching(10), waiting(20)]
+    return report_of(gpu_ms=30, host_ms=42, sites=sites, loader=loader, copies=[at(7, 0, copy)], **facts)
+
+
+def test_the_copy_that_would_wait_in_a_read_backs_place_is_part_of_the_fix():
+    sync = finding(launch_heavy(Loader(0, 32, batch_mib=0.01, batch_pinned=False), ".to"), "loop.sync")
+    assert sync.location.line == 2 and sync.speedup == pytest.approx(1.4, rel=0.03)
+    assert all(part in sync.fix for part in ("train.py:7", "pin_memory=True", "non_blocking=True"))
+    free = finding(launch_heavy(Loader(0, 32, batch_mib=0.01, batch_pinned=True), ".to(non_blocking)"), "loop.sync")
+    assert "non_blocking" not in free.fix
+
+
+def test_no_gain_is_promised_where_the_framework_itself_waits():
+    assert "loop.sync" not in ids(launch_heavy(Loader(0, 32), ".to", source="fastai"))
+
+
+@pytest.mark.parametrize(
+    ("loader", "shm_free_mib", "said"),
+    [
+        (Loader(0, 32, holds_cuda=True), None, "would crash"),
+        (Loader(0, 32, open_file="ZipFile"), None, "open ZipFile"),
+        (Loader(0, 32, batch_mib=19), 64, "--shm-size"),
+    ],
+)
+def test_no_workers_where_they_would_do_harm(loader, shm_free_mib, said):
+    machine = Machine(cores=8, shm_free_mib=shm_free_mib)
+    slow = report_of(data_ms=60, loader=loader, machine=machine, sites=[fetching(60), waiting(20)]).findings[0]
+    assert slow.change == {} and said in slow.fix and "num_workers" not in slow.fix
+
+
+def test_workers_stay_within_shared_memory():
+    machine = Machine(cores=8, shm_free_mib=256)
+    slow = report_of(data_ms=200, loader=Loader(0, 32, batch_mib=19), machine=machine).findings[0]
+    assert slow.change == {"num_workers": 2}
+
+
+def test_no_larger_batch_where_the_hosts_work_grows_with_it():
+    def change(more):
+        sites = [launching(9, busy=False), launching(1), more]
+        return finding(report_of(steps=1000, gpu_ms=1, host_ms=14, sites=sites), "gpu.small-batches").change
+
+    assert change(at(3, 4, "operator", loop_over="batch")) == {} != change(launching(4, busy=False))
+
+
+def test_a_cure_that_gains_far_more_than_workers_comes_first():
+    def fix(cores):
+        sites = [fetching(80, below=["pandas.core.indexing._LocationIndexer.__getitem__"]), waiting(10)]
+        return report_of(data_ms=80, gpu_ms=10, cores=cores, sites=sites, columns=COMPUTES).findings[0]
+
+    few, many = fix(2), fix(32)
+    assert "pandas row lookup" in few.title and few.change and many.change
+    assert "num_workers" in few.fix.splitlines()[-1] and "num_workers" in many.fix.splitlines()[0]
+
+
+def test_a_wait_that_the_workers_fetching_does_not_explain_is_only_slow():
+    report = report_of(data_ms=40, loader=Loader(4, 32, worker_batch_ms=2, pin_memory=True))
+    assert (report.verdict, report.findings[0].change) == ("data.slow", {})
+
+
+def test_a_slow_validation_loader_is_told_whatever_the_share_of_validation():
+    valid = np.arange(200) >= 190
+    waits = np.where(valid, 100.0, 0)
+    columns = {
+        "stage": np.where(valid, "valid", "train"),
+        "data_ms": waits,
+        "gap_ms": waits,
+        "batch": np.arange(200) % 190,
+    }
+    report = report_of(data_ms=5, columns=columns | {"time_s": (waits + 20).cumsum() / 1000})
+    assert report.time["validation"] < 0.3 * report.wall_s
+    assert report.verdict == "loop.validation" and "validation loader" in report.findings[0].title
+
+
+def test_a_teardown_is_not_part_of_the_fit_and_untracked_training_is_not_healthy():
+    torn_down = report_of(wall_s=9.0, trained_s=4.0)
+    assert (torn_down.verdict, torn_down.wall_s) == ("healthy", 4.0) and torn_down.gpu_util_pct > 95
+    went_on = report_of(wall_s=40.0)
+    assert went_on.verdict == "inconclusive" and "itertools.cycle" in went_on.summary
+
+
+def test_a_cost_that_is_paid_once_is_not_a_cause():
+    once = replace(at(3, 10, "sorted"), steps=1, first_step=50, last_step=50)
+    assert problems(report_of(gpu_ms=30, host_ms=40, sites=[launching(30), once])) == []
+
+
+@pytest.mark.parametrize(("used_mib", "noted"), [(3000, False), (14000, True)])
+def test_the_cache_is_explained_only_where_the_card_looks_full(used_mib, noted):
+    memory = {"mem_used_mib": used_mib}
+    report = report_of(data_ms=100, columns={**memory, "mem_reserved_mib": used_mib - 400}, samples=memory)
+    assert ("memory.cached" in ids(report)) == noted
+
+
+@pytest.mark.parametrize(
+    ("message", "on_the_gpu"),
+    [
+        ("CUDA out of memory. Tried to allocate 2.00 GiB", True),
+        ("CUDA error: out of memory", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate", True),
+        ("Error tokenizing data. C error: out of memory", False),
+    ],
+)
+def test_only_the_gpus_memory_is_the_gpus_fault(message, on_the_gpu):
+    assert ("memory.oom" in ids(report_of(failure=Failure("RuntimeError", message)))) == on_the_gpu

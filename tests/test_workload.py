@@ -1,0 +1,78 @@
+"""The model of a fit, against a step-by-step simulation of a host, a GPU's queue and workers."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpu_callbacks.analysis import fixes
+from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.plan import Offer, gain, make_plan
+from gpu_callbacks.analysis.workload import Stage, Work, Workers, Workload
+from gpu_callbacks.model.report import Finding
+
+STEPS = 400
+seconds = st.integers(0, 60).map(lambda ms: ms / 1000)
+
+
+def simulated_s(before_s, after_s, gpu_s, waits, workers, batch_s):
+    """Each step takes a batch, works, launches, works again, and may then wait for the GPU."""
+    host = gpu = 0.0
+    ready, taken = [], []
+    for step in range(STEPS):
+        if workers:  # each worker fetches every n-th batch, at most two ahead
+            free = max(
+                ready[step - workers] if step >= workers else 0, taken[-2 * workers] if step >= 2 * workers else 0
+            )
+            ready.append(free + batch_s)
+            host = max(host, ready[-1])
+            taken.append(host)
+        host += before_s
+        gpu = max(gpu, host) + gpu_s
+        host += after_s
+        host = max(host, gpu) if waits else host
+    return max(host, gpu)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(seconds, seconds, seconds.map(lambda s: s + 0.005), st.booleans(), st.integers(0, 4), seconds)
+def test_the_model_takes_as_long_as_the_simulation(before_s, after_s, gpu_s, waits, workers, batch_s):
+    stage = Stage(
+        steps=STEPS,
+        gpu_s=gpu_s,
+        host={"before": Work(idle_s=before_s), "after": Work(hidden_s=after_s)},
+        serial=frozenset({"before"} if waits else ()),
+        workers=Workers(workers, 4 * batch_s, 0.0) if workers else None,
+    )
+    truth = simulated_s(before_s, after_s, gpu_s, waits, workers, 4 * batch_s)
+    assert Workload(stage).wall_s() == pytest.approx(truth, rel=0.03)
+
+
+def offer(cause, fix, cost_s):
+    return Offer(Finding(cause, "", "", "", cost_s=cost_s), fix)
+
+
+def test_gains_combine_by_the_model_and_not_by_their_product():
+    host = {Activity.DATASET: Work(0.05), Activity.HOST_CODE: Work(0.03)}
+    workload = Workload(Stage(STEPS, gpu_s=0.01, host=host, serial=frozenset(host)))
+    offers = [
+        offer("code", fixes.without(Activity.HOST_CODE), 12),
+        offer("data", fixes.with_workers("train", 2, 0, 1, 0), 20),
+    ]
+    plan = make_plan(workload, offers)
+    assert [one.finding.id for one in plan] == ["data", "code"]
+    assert gain(workload, plan) == pytest.approx(90 / 25, rel=0.05)
+
+
+def test_two_fixes_that_gain_only_together_are_both_planned_and_one_that_gains_nothing_is_not():
+    host = {"code": Work(0.04, 0.01), "hidden": Work(0, 0.002)}
+    workload = Workload(Stage(STEPS, gpu_s=0.01, host=host, workers=Workers(1, 0.052, 0.0)))
+    offers = [offer(name, fixes.without(cause), 1) for name, cause in [("code",) * 2, ("data", Activity.WORKERS)]]
+    assert max(gain(workload, [one]) for one in offers) < 1.01
+    plan = make_plan(workload, [*offers, offer("hidden", fixes.without("hidden"), 0)])
+    assert {one.finding.id for one in plan} == {"code", "data"} and gain(workload, plan) > 5
+
+
+def test_the_limit_allows_for_work_that_slides_into_hidden_time():
+    host = {"first": Work(0, 0.01), "second": Work(0.01, 0)}
+    workload = Workload(Stage(STEPS, gpu_s=0.01, host=host, serial=frozenset(host)))
+    assert (workload.speedup(fixes.without("first")), workload.speedup(fixes.at_no_cost("first"))) == (1, 2)
