@@ -40,7 +40,7 @@ def test_every_example_runs(page, tmp_path, monkeypatch, shell):
         from gpu_callbacks.analysis.evidence import Evidence
 
         run = steady_run(columns={"other_ms": 20, "gap_ms": 20})
-        assert function(Evidence(run, run.fits[0])).cost_s == pytest.approx(4, rel=0.01)
+        assert function(Evidence(run, run.fits[0])).finding.cost_s == pytest.approx(4, rel=0.01)
 
 
 def test_every_finding_is_explained():

@@ -22,13 +22,14 @@ SLOWEST_MIB_PER_S = 3_000  # pageable copies on real cards move at least this
 MOST_SCALING = 3.0  # a short phase that a few samples caught must not be blown up to all of its time
 BACKWARD_TO_FORWARD = 2.0  # the host's time, when backward only launches the model's own work
 LAUNCH_TO_TRACE = 1 / 3  # launching an operation, forward and back, beside taking its stack trace
+LEAST_RUNNING_SHARE = 0.1  # of its time, the training thread runs however many workers crowd it
 SYNC_LINE_SHARE = 1 / 3  # of a line's time: the rest of such a line only picks the value to read
 LAUNCHING = (Activity.LAUNCH, Activity.BACKWARD, Activity.FRAMEWORK)
 LOADING = (Activity.DATASET, Activity.WORKERS, Activity.SAMPLER, Activity.FEEDING, Activity.HANDOVER)
 _MAY_BE_ONE_OFF = (Activity.HOST_CODE, Activity.CALLBACK, Activity.CACHE, Activity.CHECKPOINT, Activity.SYNC)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Charge:
     """Host time at one site. Seconds are totals over the fit after start-up."""
 
@@ -100,7 +101,26 @@ class IdleTime:
         if measured is not None and idle_s(gaps) > measured + self._timeline.nvml_error_s(stage):
             share = measured / idle_s(gaps)  # the loader itself gives the GPU work
             gaps = [replace(one, idle_s=one.idle_s * share, gpu_s=one.idle_s * (1 - share)) for one in gaps]
-        return gaps + self._step(stage, rows, None if measured is None else max(0.0, measured - idle_s(gaps)))
+        steps = self._step(stage, rows, None if measured is None else max(0.0, measured - idle_s(gaps)))
+        return self._with_crowding(stage, rows, gaps + steps)
+
+    def _with_crowding(self, stage: str, rows: pd.DataFrame, charges: list[Charge]) -> list[Charge]:
+        """Host time for which the workers left no core was spent waiting for them, wherever samples found it."""
+        batch_ms, cores = self._timeline.loader(stage).worker_batch_ms, self._timeline.cores
+        shares = self._timeline.loader_shares(stage)
+        if not (batch_ms and cores and shares and self._timeline.cores_are_full):
+            return charges
+        working = [one for one in charges if not one.waiting and one.cause not in (Activity.WORKERS, Activity.RESTART)]
+        left_s = cores * float(rows.seconds.sum()) - shares[0] * batch_ms / 1000 * len(rows)
+        displaced_s = min(host_s(working) - max(left_s, LEAST_RUNNING_SHARE * host_s(working)), idle_s(working))
+        if displaced_s <= 0:
+            return charges
+        share = displaced_s / idle_s(working)
+        kept = [
+            replace(one, host_s=one.host_s - one.idle_s * share, idle_s=one.idle_s * (1 - share)) for one in working
+        ]
+        crowding = Charge(Site(stage, "fetch"), stage, Activity.WORKERS, displaced_s, displaced_s)
+        return [*(one for one in charges if one not in working), *kept, crowding]
 
     def _sampled(self, stage: str, phase: str, seconds: float, per_epoch: bool) -> list[Charge]:
         """The sites of one phase, scaled to its measured length."""

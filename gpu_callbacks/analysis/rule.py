@@ -13,6 +13,7 @@ from gpu_callbacks.model.report import Finding
 
 COSTLY_SHARE = 0.15  # of the fit after start-up: less is within what a sound job loses here and there
 NOTICEABLE_SHARE = 0.03  # stack samples cannot tell less from nothing
+USUAL_SHARE = 0.06
 HICCUP_S = 0.2  # less cannot be told from one hiccup of the machine
 BUSY_PCT = 70  # well-fed real jobs reach this and no more, between launches and copies
 IDLE_PCT = 50  # below this, "idle much of the time" is plainly true
@@ -44,6 +45,11 @@ def costly(fit: Evidence, seconds: float) -> bool:
 
 def noticeable(fit: Evidence, seconds: float) -> bool:
     return seconds >= max(NOTICEABLE_SHARE * fit.steady_s, HICCUP_S)
+
+
+def beyond_the_usual(fit: Evidence, seconds: float) -> bool:
+    """For what every sound job pays a little of, such as copying batches and starting workers."""
+    return seconds >= max(USUAL_SHARE * fit.steady_s, HICCUP_S)
 
 
 def worth_offering(fit: Evidence, charges: list[Charge]) -> bool:

@@ -18,6 +18,7 @@ ENOUGH_STEPS = 5
 ENOUGH_S = 1.0  # NVML averages over up to a second, so it says little about less
 NEIGHBOUR_UTIL_PCT = 20  # a desktop stays below this
 WARM_UP_STEPS = 4
+FULL_CORES_PCT = 85
 NVML_ERROR = 0.1  # how far its utilisation may be off, as a share of the time
 
 
@@ -224,6 +225,11 @@ class Timeline:
     def pause_s(self) -> float:
         """Time between steps, and after the last, that the GPU's queue did not hide."""
         return float(self.rows.paused.sum()) + self.tail_s
+
+    @cached_property
+    def cores_are_full(self) -> bool | None:
+        in_use = weighted_mean(self.steps.cpu_pct[self.train.index], self.train.seconds)
+        return None if in_use is None else in_use >= FULL_CORES_PCT
 
     def loader_shares(self, stage: str) -> tuple[float, float] | None:
         """Of its fetching time, what the loader spent computing, and waiting for a core."""

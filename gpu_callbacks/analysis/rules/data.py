@@ -18,7 +18,6 @@ from gpu_callbacks.analysis.workers import WorkerSetting, best_workers, caveats,
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import count, millis
 
-FULL_CORES_PCT = 85
 QUEUED_SHARE = 0.25  # of its fetching time: a loader that queues this long for a core is short of them
 COLD_FACTOR = 2  # a first epoch that waits this much longer read from a cold cache
 FAR_MORE = 1.25  # a cure that gains this much more than workers comes before them
@@ -92,9 +91,6 @@ def loader_is_too_slow(fit: Evidence) -> Offer | None:
     causes = [cause for one in parts for cause in one.causes]
     removal = fixes.without(*causes, stages=stages)
     at_best = fixes.at_no_cost(*LOADING, Activity.RESTART)
-    if name == "data.no-cores" and shares and fit.facts.on_cuda:  # the training thread queues for a core as workers do
-        relief = fixes.without(*LAUNCHING, share=shares[1])
-        removal, at_best = fixes.together(removal, relief), fixes.together(at_best, relief)
     explains = ("gpu.small-batches",) if name == "data.no-cores" else ()  # launching is slow on full cores
     waited = [charge for one in parts for charge in charges[one]]
     finding = Finding(
@@ -149,7 +145,7 @@ def _shares(fit: Evidence, part: _Part) -> tuple[float, float] | None:
         return None
     cpu = min(1.0, cpu_pct / 100 * float(fit.train.data.sum()) / working_s)
     if (queued_s := fit.loader().queued_s) is None:
-        return None if cpu < 0.5 and _cores_are_full(fit) else (cpu, 0.0)
+        return None if cpu < 0.5 and fit.cores_are_full else (cpu, 0.0)
     return cpu, min(1 - cpu, queued_s / working_s)
 
 
@@ -157,15 +153,10 @@ def _works_in_a_fetch(charge: Charge) -> bool:
     return charge.site.phase == "fetch" and charge.cause not in (Activity.WORKERS, Activity.RESTART)
 
 
-def _cores_are_full(fit: Evidence) -> bool | None:
-    in_use = weighted_mean(fit.steps.cpu_pct[fit.train.index], fit.train.seconds)
-    return None if in_use is None else in_use >= FULL_CORES_PCT
-
-
 def _kind(fit: Evidence, part: _Part, shares: tuple[float, float] | None, setting: WorkerSetting | None) -> str:
     if shares is None:
         return "data.slow"
-    (cpu, queued), cores, full = shares, fit.cores, _cores_are_full(fit)
+    (cpu, queued), cores, full = shares, fit.cores, fit.cores_are_full
     fetchers = max(1, fit.loader().num_workers or 0) if part is _DATASET else 1
     # Time that a cgroup's quota takes away shows neither as computing nor as queueing.
     at_quota = full and cores is not None and fetchers * cpu >= cores / 2

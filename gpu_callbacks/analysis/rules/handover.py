@@ -11,7 +11,15 @@ from gpu_callbacks.analysis.causes import how_often, times_paid
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.idle import PINNED_MIB_PER_S, by_idle_time, idle_s
 from gpu_callbacks.analysis.plan import SMALLEST_GAIN, Offer
-from gpu_callbacks.analysis.rule import need_gpu, need_idle_steps, need_steps, noticeable, per_step_ms, rule, share_pct
+from gpu_callbacks.analysis.rule import (
+    beyond_the_usual,
+    need_gpu,
+    need_idle_steps,
+    need_steps,
+    per_step_ms,
+    rule,
+    share_pct,
+)
 from gpu_callbacks.analysis.timeline import STAGES, known
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import duration, memory, millis
@@ -27,7 +35,7 @@ def workers_restart_every_epoch(fit: Evidence) -> Offer | None:
         stage for stage in STAGES if fit.loader(stage).num_workers and not fit.loader(stage).persistent_workers
     ]
     charges = fit.idle.of(Activity.RESTART)
-    if not restarting or fit.epochs < 2 or not noticeable(fit, idle_s(charges)):
+    if not restarting or fit.epochs < 2 or not beyond_the_usual(fit, idle_s(charges)):
         return None
     # The first start of the training workers is start-up, but that of the validation workers is not.
     kept = fixes.together(
@@ -68,7 +76,7 @@ def copying_batches_is_slow(fit: Evidence) -> Offer | None:
     batch_mib = loader.batch_mib or loader.batch_gpu_mib
     on_the_wire_s = (batch_mib or 0) * len(fit.rows) / PINNED_MIB_PER_S
     # Calls that move a few bytes take the host's time as any launch does.
-    if not noticeable(fit, min(cost_s, 10 * on_the_wire_s) if batch_mib else cost_s):
+    if not beyond_the_usual(fit, min(cost_s, 10 * on_the_wire_s) if batch_mib else cost_s):
         return None
     pinned = bool(loader.pin_memory or loader.batch_pinned)
     pinning = fixes.without(Activity.COPY, share=max(0.0, 1 - on_the_wire_s / cost_s) if batch_mib else 0.5)

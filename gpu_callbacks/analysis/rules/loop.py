@@ -11,7 +11,7 @@ from gpu_callbacks.analysis.calibrate import cause_of
 from gpu_callbacks.analysis.calltree import hottest_library, locate
 from gpu_callbacks.analysis.causes import Culprit, culprits, how_often, mostly_per_epoch, slowing_down
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.idle import Charge, by_idle_time, host_s, idle_s
+from gpu_callbacks.analysis.idle import LAUNCHING, Charge, by_idle_time, host_s, idle_s
 from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.rule import (
     need_idle_steps,
@@ -155,5 +155,6 @@ def anomaly_detection_left_on(fit: Evidence) -> Offer | None:
     by_hand = "Remove torch.autograd.set_detect_anomaly(True) or detect_anomaly(): they are for debugging"
     fix = list(filter(None, [fit.framework.no_anomaly_mode, by_hand]))
     offer = _offer(fit, "loop.anomaly-mode", charges, "Autograd anomaly detection is on", fix)
-    # The sampled lines are the model's operations, not the line that turned it on.
-    return replace(offer, finding=replace(offer.finding, location=None))
+    # The sampled lines are the model's operations, not the line that turned it on. Its checks hide among them.
+    at_best = fixes.at_no_cost(Activity.ANOMALY, Activity.SYNC, *LAUNCHING)
+    return replace(offer, finding=replace(offer.finding, location=None), at_best=at_best)

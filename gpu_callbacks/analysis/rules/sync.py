@@ -9,7 +9,15 @@ from gpu_callbacks.analysis.causes import culprits
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.idle import LAUNCHING, by_idle_time, idle_s
 from gpu_callbacks.analysis.plan import Offer
-from gpu_callbacks.analysis.rule import need_gpu, need_idle_steps, noticeable, per_step_ms, rule, share_pct
+from gpu_callbacks.analysis.rule import (
+    beyond_the_usual,
+    need_gpu,
+    need_idle_steps,
+    noticeable,
+    per_step_ms,
+    rule,
+    share_pct,
+)
 from gpu_callbacks.analysis.waits import batch_copies, can_end_every_wait, copy_blocks, read_backs
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import millis
@@ -29,7 +37,7 @@ def repeated_synchronisation(fit: Evidence) -> Offer | None:
         fix = fixes.together(fix, fixes.without_waits([*LAUNCHING, Activity.UNKNOWN]))
         at_best = fixes.together(fix, fixes.without_waits(fit.workload.train.serial - {Activity.COPY}))
     cost_s = fit.workload.wall_s() - fit.workload.after(fix).wall_s()
-    if not noticeable(fit, max(cost_s, idle_s(calls))):
+    if not (noticeable(fit, idle_s(calls)) or beyond_the_usual(fit, cost_s)):
         return None
     many_calls = idle_s(calls) > cost_s / 2
     sites = by_idle_time(calls) if many_calls else read_backs(fit)

@@ -9,7 +9,7 @@ from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.idle import LAUNCHING, LOADING, idle_s
 from gpu_callbacks.analysis.loaders import loader_culprits, slow_for_training, slow_stages
 from gpu_callbacks.analysis.plan import SMALLEST_GAIN, Offer
-from gpu_callbacks.analysis.rule import costly, need_steps, noticeable, rule, share_pct, waiter
+from gpu_callbacks.analysis.rule import beyond_the_usual, costly, need_steps, rule, share_pct, waiter
 from gpu_callbacks.analysis.workers import best_workers, caveats, obstacle
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import duration, millis
@@ -51,7 +51,7 @@ def _slow_loader(fit: Evidence) -> Offer | None:
     """Whatever the share of validation. A loader that is slow for training too is a data finding."""
     cost_s = idle_s(fit.idle.of(*LOADING, stage="valid"))
     told_with_training = "valid" in slow_stages(fit) and slow_for_training(fit)
-    if told_with_training or not noticeable(fit, cost_s):
+    if told_with_training or not beyond_the_usual(fit, cost_s):
         return None
     culprit, removal = loader_culprits(fit, LOADING, "valid")[0], fixes.without(*LOADING, stages=("valid",))
     lines = culprit.cure or ["Prepare the validation batches once, and keep them: they are the same in every epoch"]
