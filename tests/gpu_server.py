@@ -1,5 +1,6 @@
 """Runs tests' jobs on the GPU, each in a fresh fork, so that the frameworks are imported only once."""
 
+import gc
 import logging
 import os
 import pickle
@@ -46,6 +47,7 @@ def serve():
     import gpu_callbacks.live.run  # noqa: F401
 
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # set by importing Lightning
+    gc.freeze()  # in a fork, a full collection copies the whole heap
     while sys.stdin.buffer.peek():
         request = pickle.load(sys.stdin.buffer)
         if not (pid := os.fork()):

@@ -154,8 +154,8 @@ def test_no_larger_batch_where_the_hosts_work_grows_with_it():
 
 def test_a_cure_that_gains_far_more_than_workers_comes_first():
     def fix(cores):
-        sites = [fetching(80, below=["pandas.core.indexing._LocationIndexer.__getitem__"]), waiting(10)]
-        return report_of(data_ms=80, gpu_ms=10, cores=cores, sites=sites, columns=COMPUTES).findings[0]
+        sites = [fetching(30, below=["pandas.core.indexing._LocationIndexer.__getitem__"]), waiting(10)]
+        return report_of(data_ms=30, gpu_ms=10, cores=cores, sites=sites, columns=COMPUTES).findings[0]
 
     few, many = fix(2), fix(32)
     assert "pandas row lookup" in few.title and few.change and many.change

@@ -1,6 +1,7 @@
 """Run each fit in a fresh fork of this process, which imports the frameworks once and never starts CUDA."""
 
 import contextlib
+import gc
 import json
 import logging
 import os
@@ -80,6 +81,7 @@ def _import_frameworks():
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # set by importing Lightning
     for name in ("lightning.pytorch", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    gc.freeze()  # in a fork, a full collection copies the whole heap, and would strike one fit of a pair at random
 
 
 def _fit_and_exit(job, setup, folder):

@@ -60,7 +60,7 @@ def _stage(timeline: Timeline, idle: IdleTime, name: str) -> Stage:
     per_epoch: defaultdict[Cause, float] = defaultdict(float)
     launched: defaultdict[Cause, float] = defaultdict(float)
     for one in charges:
-        if one.cause is not Activity.FEEDING:  # transforms on the GPU are where they belong
+        if one.cause not in LOADING or timeline.loader(name).holds_cuda:  # batch transforms are where they belong
             launched[cause_of(one)] += one.gpu_s / steps
         if one.per_epoch and not one.once:
             per_epoch[cause_of(one)] += one.idle_s

@@ -12,6 +12,7 @@ from gpu_callbacks.analysis.workload import Cause, Fix, Stage, Work, Workers, Wo
 
 HANDOVER_S, HANDOVER_S_PER_MIB = 0.001, 0.0007  # a worker puts a batch into shared memory
 RECEIVE_S = 0.0015  # and the training thread maps it
+PLUMBING_S, PLUMBING_PER_SAMPLE = 0.001, 1 / 3  # shorter work in a step is mostly calls, not copying samples
 _ONCE_A_STEP = (*LAUNCHING, Activity.HANDOVER, Activity.SYNC)
 
 
@@ -86,7 +87,11 @@ def with_larger_batches(factor: float, stages: tuple[str, ...], for_free: bool =
 
     def change(stage: Stage) -> Stage:
         growth, gpu_s = 1 if for_free else factor, stage.gpu_s
-        stage = _scaled(stage, {*stage.host, *Activity} - set(_ONCE_A_STEP), growth, per_epoch=False)
+        growing = {*stage.host, *Activity} - set(_ONCE_A_STEP)
+        plumbing = {cause for cause in growing if 0 < stage.host.get(cause, Work()).seconds < PLUMBING_S}
+        plumbing -= {Activity.WORKERS}
+        stage = _scaled(stage, growing - plumbing, growth, per_epoch=False)
+        stage = _scaled(stage, plumbing, 1 + (growth - 1) * PLUMBING_PER_SAMPLE, per_epoch=False)
         return replace(stage, steps=stage.steps / factor, gpu_s=gpu_s * growth)
 
     return lambda workload: workload.changing(stages, change)

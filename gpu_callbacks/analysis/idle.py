@@ -23,6 +23,7 @@ MOST_SCALING = 3.0  # a short phase that a few samples caught must not be blown 
 BACKWARD_TO_FORWARD = 2.0  # the host's time, when backward only launches the model's own work
 LAUNCH_TO_TRACE = 1 / 3  # launching an operation, forward and back, beside taking its stack trace
 LEAST_RUNNING_SHARE = 0.1  # of its time, the training thread runs however many workers crowd it
+STALL_S = 0.25  # more than one sample stands for
 SYNC_LINE_SHARE = 1 / 3  # of a line's time: the rest of such a line only picks the value to read
 LAUNCHING = (Activity.LAUNCH, Activity.BACKWARD, Activity.FRAMEWORK)
 LOADING = (Activity.DATASET, Activity.WORKERS, Activity.SAMPLER, Activity.FEEDING, Activity.HANDOVER)
@@ -98,11 +99,19 @@ class IdleTime:
             *self._gap(stage, "between", turns.other, turns.paused, per_epoch=True),
         ]
         measured = self._timeline.idle_s(stage)
+        if measured is not None:
+            measured = min(measured, self._most_idle_s(stage, rows))
         if measured is not None and idle_s(gaps) > measured + self._timeline.nvml_error_s(stage):
             share = measured / idle_s(gaps)  # the loader itself gives the GPU work
             gaps = [replace(one, idle_s=one.idle_s * share, gpu_s=one.idle_s * (1 - share)) for one in gaps]
         steps = self._step(stage, rows, None if measured is None else max(0.0, measured - idle_s(gaps)))
         return self._with_crowding(stage, rows, gaps + steps)
+
+    def _most_idle_s(self, stage: str, rows: pd.DataFrame) -> float:
+        """By the events: the GPU works for as long as it is behind. NVML goes unread while a long call holds the GIL."""
+        behind_s = float(rows.on_gpu.clip(upper=rows.lag_after).sum())
+        copying_s = (self._timeline.loader(stage).batch_mib or 0) * len(rows) / PINNED_MIB_PER_S
+        return float(rows.seconds.sum()) - max(0.0, behind_s - copying_s)
 
     def _with_crowding(self, stage: str, rows: pd.DataFrame, charges: list[Charge]) -> list[Charge]:
         """Host time for which the workers left no core was spent waiting for them, wherever samples found it."""
@@ -288,6 +297,8 @@ class IdleTime:
             steps[_kind_of_work(one)] |= {one.site.first_step, one.site.last_step}
 
         def is_one_off(charge: Charge) -> bool:
+            if _is_a_lone_stall(charge):
+                return True
             if charge.site.phase == "end" and charge.cause not in (Activity.HOST_CODE, Activity.CALLBACK):
                 return charge.cause not in (Activity.CACHE, Activity.RESTART)
             if charge.cause in _MAY_BE_ONE_OFF or (charge.cause is Activity.COMPILE and charge.stage == "valid"):
@@ -295,6 +306,14 @@ class IdleTime:
             return False
 
         return [replace(one, once=True) if is_one_off(one) else one for one in charges]
+
+
+def _is_a_lone_stall(charge: Charge) -> bool:
+    """A full garbage collection holds the GIL once, in whichever call it happens to strike."""
+    site = charge.site
+    if charge.cause in (Activity.CACHE, Activity.CHECKPOINT, Activity.COMPILE) or charge.per_epoch:
+        return False
+    return site.steps == 1 and site.seconds * (site.held_pct or 0) / 100 > STALL_S
 
 
 def _kind_of_work(charge: Charge) -> object:

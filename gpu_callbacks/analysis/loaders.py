@@ -6,7 +6,7 @@ from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.causes import Culprit, culprits
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.idle import idle_s
-from gpu_callbacks.analysis.rule import noticeable
+from gpu_callbacks.analysis.rule import noticeable, worth_offering
 from gpu_callbacks.analysis.timeline import STAGES
 
 FETCHING = (Activity.DATASET, Activity.WORKERS)  # the dataset's work, wherever it runs
@@ -14,6 +14,8 @@ FETCHING = (Activity.DATASET, Activity.WORKERS)  # the dataset's work, wherever 
 
 def slow_for_training(fit: Evidence) -> bool:
     """Whether the dataset's work is a cause in training, alone or with a like share in validation."""
+    if not fit.loader().num_workers:
+        return worth_offering(fit, fit.idle.of(*FETCHING, stage="train"))
     train_s, valid_s = (idle_s(fit.idle.of(*FETCHING, stage=stage)) for stage in STAGES)
     return noticeable(fit, train_s + (valid_s if train_s >= valid_s / 2 else 0))
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.idle import Charge, host_s, idle_s
+from gpu_callbacks.analysis.fixes import PLUMBING_S
+from gpu_callbacks.analysis.idle import LAUNCHING, Charge, host_s, idle_s
 from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.timeline import ENOUGH_S, ENOUGH_STEPS
 from gpu_callbacks.model.report import Finding
@@ -54,7 +55,10 @@ def beyond_the_usual(fit: Evidence, seconds: float) -> bool:
 
 def worth_offering(fit: Evidence, charges: list[Charge]) -> bool:
     """Work that is hidden now counts too, as another fix may lay it bare. The plan drops what would gain nothing."""
-    return noticeable(fit, max(idle_s(charges), host_s(one for one in charges if not one.waiting)))
+    seconds = max(idle_s(charges), host_s(one for one in charges if not one.waiting))
+    # Every step has some plumbing. Where that counts, the steps are too small, and no one line is at fault.
+    plumbing_s = min(PLUMBING_S * len(fit.train), host_s(fit.idle.of(*LAUNCHING, stage="train")) / 4)
+    return noticeable(fit, seconds) and seconds > plumbing_s
 
 
 def need(value: T | None, reason: str) -> T:

@@ -120,7 +120,7 @@ def _matters(fit: Evidence, part: _Part, charges: list[Charge]) -> bool:
     if part.causes == (Activity.HANDOVER,):
         return noticeable(fit, idle_s(charges) - 2 * fixes.RECEIVE_S * len(fit.train))
     if part is _DATASET:
-        return slow_for_training(fit) or (not fit.loader().num_workers and worth_offering(fit, charges))
+        return slow_for_training(fit)
     return worth_offering(fit, charges)
 
 
