@@ -355,6 +355,8 @@ def run(job, diag):
     fit = {"loop": fit_loop, "fastai": fit_fastai}.get(job.framework, fit_lightning)
     with contextlib.ExitStack() as stack:
         faults = Faults(job, stack.enter_context(tempfile.TemporaryDirectory()))
+        if job.collects:  # whoever forked us may have hidden the heap from the collector
+            gc.unfreeze()
         if job.cores:
             stack.callback(os.sched_setaffinity, 0, allowed := os.sched_getaffinity(0))
             os.sched_setaffinity(0, sorted(allowed)[: job.cores])

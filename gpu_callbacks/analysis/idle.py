@@ -108,7 +108,7 @@ class IdleTime:
         return self._with_crowding(stage, rows, gaps + steps)
 
     def _most_idle_s(self, stage: str, rows: pd.DataFrame) -> float:
-        """By the events: the GPU works for as long as it is behind. NVML goes unread while a long call holds the GIL."""
+        """The GPU works for as long as events show it behind. NVML goes unread while a long call holds the GIL."""
         behind_s = float(rows.on_gpu.clip(upper=rows.lag_after).sum())
         copying_s = (self._timeline.loader(stage).batch_mib or 0) * len(rows) / PINNED_MIB_PER_S
         return float(rows.seconds.sum()) - max(0.0, behind_s - copying_s)
