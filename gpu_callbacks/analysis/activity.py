@@ -75,6 +75,10 @@ def has_frame(site: Site, names: tuple[str, ...]) -> bool:
     return any(frame.startswith(starts) or frame.endswith(ends) for frame in site.above + site.below)
 
 
+def calls_a_module(site: Site) -> bool:
+    return any(name.startswith((*_IN_A_MODULE, "torch.optim.")) for name in site.below)
+
+
 def lines_of(site: Site) -> list[Line]:
     """The user's lines, innermost first."""
     own = Line(site.file or "", site.line or 0, site.function or "", site.source, site.loop_over)
@@ -206,7 +210,7 @@ class Activities:
     def _in_a_host_library(self, site: Site) -> bool:
         if any(name.startswith(_WORKS_ON_THE_HOST) for name in site.below):
             return True
-        if any(name.startswith((*_IN_A_MODULE, "torch.optim.")) for name in site.below):
+        if calls_a_module(site):
             return False
         packages = {package_of(name) for name in site.below} - {*FRAMEWORKS, *_STANDS_BETWEEN}
         in_a_model = any(name.startswith(_IN_A_MODULE) for name in site.above)

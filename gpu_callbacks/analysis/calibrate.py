@@ -70,7 +70,7 @@ def _stage(timeline: Timeline, idle: IdleTime, name: str) -> Stage:
     starved = starved and workers_explain_the_wait(timeline, idle, name)
     if starved:
         each_step = [one for one in each_step if one.cause is not Activity.WORKERS]
-    host = _host_work(each_step, steps)
+    host = _hidden_by_own_work(_host_work(each_step, steps), (gpu_s + copy_s) / steps)
     serial: set[Cause] = {Activity.COPY, *(LOADING if timeline.framework.reads_back_every_step else ())}
     if _host_waits(host, gpu_s / steps):  # then the wait is slack, and whatever was idle lies behind it
         del host[WAITING]
@@ -102,6 +102,15 @@ def _host_work(charges: list[Charge], steps: int) -> dict[Cause, Work]:
         work[cause] = Work(idle_s(group), host_s(group) - idle_s(group) - waited_s).times(1 / steps)
         waiting_s += waited_s
     return {**work, WAITING: Work(hidden_s=waiting_s / steps)}
+
+
+def _hidden_by_own_work(host: dict[Cause, Work], gpu_s: float) -> dict[Cause, Work]:
+    """What is hidden beyond this stage's own GPU time lies behind the queue that the other stage left."""
+    hidden_s = sum(work.hidden_s for cause, work in host.items() if cause != WAITING)
+    share = min(1.0, gpu_s / hidden_s) if hidden_s else 1.0
+    waiting_s = min(host[WAITING].hidden_s, max(0.0, gpu_s - hidden_s))
+    working = {cause: Work(work.idle_s, work.hidden_s * share) for cause, work in host.items()}
+    return {**working, WAITING: Work(hidden_s=waiting_s)}
 
 
 def _host_waits(host: dict[Cause, Work], gpu_s: float) -> bool:

@@ -11,7 +11,7 @@ from gpu_callbacks.analysis.timeline import STAGES
 from gpu_callbacks.analysis.workload import Cause, Fix, Stage, Work, Workers, Workload
 
 HANDOVER_S, HANDOVER_S_PER_MIB = 0.001, 0.0007  # a worker puts a batch into shared memory
-RECEIVE_S = 0.0015  # and the training thread maps it
+RECEIVE_S = 0.002  # and the training thread maps it
 PLUMBING_S, PLUMBING_PER_SAMPLE = 0.001, 1 / 3  # shorter work in a step is mostly calls, not copying samples
 _ONCE_A_STEP = (*LAUNCHING, Activity.HANDOVER, Activity.SYNC)
 

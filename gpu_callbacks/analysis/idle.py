@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from gpu_callbacks.analysis.activity import Activities, Activity, lines_of
+from gpu_callbacks.analysis.activity import Activities, Activity, calls_a_module, lines_of
 from gpu_callbacks.analysis.calltree import Function, Weighted, function_of
 from gpu_callbacks.analysis.timeline import STAGES, Timeline
 from gpu_callbacks.model.facts import Site
@@ -216,7 +216,7 @@ class IdleTime:
         charges = [replace(one, idle_s=a + b) for one, a, b in zip(charges, copying, idle, strict=True)]
         # Kernels so short that the queue always looks empty show as the time that NVML does not count as idle.
         return [
-            replace(one, gpu_s=one.host_s - one.idle_s) if one.site.gpu_busy is False and self._is_looped(one) else one
+            replace(one, gpu_s=one.host_s - one.idle_s) if one.site.gpu_busy is False and self.is_looped(one) else one
             for one in charges
         ]
 
@@ -235,7 +235,7 @@ class IdleTime:
             return charges
         if self._facts.world_size > 1:
             return _moved(charges, backward, excess_s / host_s(backward), Activity.COLLECTIVE)
-        if not (loop := list(filter(self._is_looped, charges))):
+        if not (loop := list(filter(self.is_looped, charges))):
             return charges
         # The model's own backward pass keeps the GPU busy, so the idle time is the loop's first.
         undoing_s = min(excess_s, BACKWARD_TO_FORWARD * host_s(loop))
@@ -244,7 +244,7 @@ class IdleTime:
         in_the_loop = [replace(undoing.part(one.host_s / host_s(loop)), site=one.site) for one in loop]
         return [*(one for one in charges if one.cause is not Activity.BACKWARD), rest, *in_the_loop]
 
-    def _is_looped(self, charge: Charge) -> bool:
+    def is_looped(self, charge: Charge) -> bool:
         """Whether it is a tensor operation in a Python loop over data."""
         in_a_loop = charge.cause is Activity.HOST_CODE and self.activities.loops_over_data(charge.site)
         return in_a_loop and self.activities.is_operation(charge.site)
@@ -273,7 +273,7 @@ class IdleTime:
         runs_the_model = {
             function_of(line)
             for one in charges
-            if one.cause is Activity.BACKWARD or (one.cause is Activity.LAUNCH and one.site.below)
+            if one.cause is Activity.BACKWARD or (one.cause is Activity.LAUNCH and calls_a_module(one.site))
             for line in lines_of(one.site)
         }
         lines: defaultdict[tuple[Function, int], list[int]] = defaultdict(list)

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from gpu_callbacks.analysis.activity import Activity
 
 Cause = Activity | str  # a callback goes by its name
+SHARED_CORE_YIELD = 0.85  # of their time, cores give this much when the training thread competes with workers for them
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Workers:
     def wait_s(self, batches: float, step_s: float, host_cpu_s: float, cores: float) -> float:
         """In one pass, after its first batch. Batches come in rounds, and the last round still has to be trained on."""
         later_rounds = math.ceil(batches / self.count) - 1
+        if self.count + 1 > cores:
+            cores *= SHARED_CORE_YIELD
         supply_s = max(later_rounds * self.batch_s, (batches - self.count) * (self.cpu_s + host_cpu_s) / cores)
         return max(0.0, supply_s - later_rounds * self.count * step_s)
 

@@ -171,7 +171,8 @@ def _kind(fit: Evidence, part: _Part, shares: tuple[float, float] | None, settin
 
 def _also(fit: Evidence, part: _Part) -> list[str]:
     culprit = loader_culprits(fit, part.causes, "train")[0]
-    return culprit.also(part.name) + ([part.cure] if part.cure and not culprit.remedy else [])
+    generic = fit.framework.feeding_cure if part.causes == (Activity.FEEDING,) else part.cure
+    return culprit.also(part.name) + ([generic] if generic and not culprit.remedy else [])
 
 
 def _cure_and_setting(

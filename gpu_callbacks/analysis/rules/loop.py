@@ -55,6 +55,10 @@ def _offer(fit: Evidence, name: str, charges: list[Charge], title: str, fix: lis
     )
     causes = {cause_of(charge) for charge in charges}
     at_best = fixes.at_no_cost(*causes)
+    # A loop of operations has kernels of its own: at most, its share of the launches.
+    if looping_s := host_s(filter(fit.idle.is_looped, charges)):
+        launching_s = host_s(fit.idle.of(*LAUNCHING))
+        at_best = fixes.together(at_best, fixes.with_gpu_time(launching_s / (launching_s + looping_s)))
     if any(cause_of(wait) in causes for wait in fit.idle.waits()) and not fit.framework.reads_back_every_step:
         at_best = fixes.together(at_best, fixes.without_waits(fit.workload.train.serial - {Activity.COPY}))
     return Offer(finding, fixes.without(*causes), at_best)
