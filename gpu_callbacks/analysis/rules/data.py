@@ -72,6 +72,8 @@ def loader_is_too_slow(fit: Evidence) -> Offer | None:
     parts = sorted((part for part in _PARTS if _matters(fit, part, charges[part])), key=lambda p: -idle_s(charges[p]))
     if not parts:
         return None
+    if fit.loader().num_workers and _kind(fit, parts[0], _shares(fit, parts[0]), None) == "data.no-cores":
+        parts = [_DATASET, *(part for part in parts if part is not _DATASET)]  # its workers are what fills the cores
     part, stages = parts[0], slow_stages(fit)
     setting = _worthwhile_workers(fit, stages) if part is _DATASET else None
     shares = _shares(fit, part)
