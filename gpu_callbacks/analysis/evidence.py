@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from gpu_callbacks.analysis.calibrate import workload_of
-from gpu_callbacks.analysis.idle import IdleTime
+from gpu_callbacks.analysis.idle import IdleTime, idle_s
 from gpu_callbacks.analysis.timeline import Timeline
 from gpu_callbacks.analysis.workload import Workload
 
@@ -20,6 +20,19 @@ class Evidence(Timeline):
     @cached_property
     def workload(self) -> Workload:
         return workload_of(self, self.idle)
+
+    @cached_property
+    def one_off_s(self) -> float:
+        """Idle time among the steps that will not come again."""
+        return idle_s(one for one in self.idle.charges if one.once and one.site.phase != "end")
+
+    @property
+    def training_util_pct(self) -> float | None:
+        """The utilisation that a longer fit would show."""
+        if self.steady_util_pct is None or self.from_outside:
+            return self.steady_util_pct
+        training_s = float(self.rows.seconds.sum())
+        return min(100.0, self.steady_util_pct * training_s / max(training_s - self.one_off_s, training_s / 2))
 
     @property
     def model_matches(self) -> bool:

@@ -27,7 +27,7 @@ STALL_S = 0.25  # more than one sample stands for
 SYNC_LINE_SHARE = 1 / 3  # of a line's time: the rest of such a line only picks the value to read
 LAUNCHING = (Activity.LAUNCH, Activity.BACKWARD, Activity.FRAMEWORK)
 LOADING = (Activity.DATASET, Activity.WORKERS, Activity.SAMPLER, Activity.FEEDING, Activity.HANDOVER)
-_MAY_BE_ONE_OFF = (Activity.HOST_CODE, Activity.CALLBACK, Activity.CACHE, Activity.CHECKPOINT, Activity.SYNC)
+_MAY_BE_ONE_OFF = (Activity.HOST_CODE, Activity.CALLBACK, Activity.CACHE, Activity.SYNC)
 
 
 @dataclass(frozen=True, eq=False)

@@ -94,11 +94,11 @@ def need_gpu(fit: Evidence) -> None:
 
 
 def need_util(fit: Evidence) -> float:
-    """The utilisation after start-up."""
+    """The utilisation while training."""
     need_gpu(fit)
     if not fit.from_outside:
         need_steps(fit)
-    return need(fit.steady_util_pct, _why_no_util(fit))
+    return need(fit.training_util_pct, _why_no_util(fit))
 
 
 def _why_no_util(fit: Evidence) -> str:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.rule import BUSY_PCT
+from gpu_callbacks.analysis.rule import BUSY_PCT, costly
 from gpu_callbacks.analysis.timeline import ENOUGH_S
 from gpu_callbacks.model.ids import matches
 from gpu_callbacks.model.report import NotChecked
-from gpu_callbacks.model.units import count
+from gpu_callbacks.model.units import count, duration
 
 HEALTHY_GAIN = 1.15  # a plan that gains less is within what a sound job loses here and there
 _EXPLAIN_IDLE_TIME = ("data", "loop", "gpu.small-batches", "ranks")
@@ -34,6 +34,8 @@ def without_findings(fit: Evidence, not_checked: list[NotChecked], ignored: list
     # Where too little is idle for any cause to be worth a plan, no rule is needed to show it.
     if unchecked and util * HEALTHY_GAIN < 100:
         return "inconclusive", f"{busy}, and some causes of the rest could not be checked"
+    if not fit.from_outside and costly(fit, fit.one_off_s):
+        return "healthy", f"The GPU is kept busy, but for {duration(fit.one_off_s)} that went on something done once"
     return "healthy", "The GPU is kept busy"
 
 
@@ -66,5 +68,5 @@ def _on_the_cpu(fit: Evidence, unchecked: list[str]) -> tuple[str, str]:
 def _busy_pct(fit: Evidence) -> float | None:
     """While training. Without NVML, readings of the GPU's queue stand in for it."""
     if fit.steady_util_pct is not None or fit.from_outside:
-        return fit.steady_util_pct
+        return fit.training_util_pct
     return fit.workload.busy_pct() if fit.facts.on_cuda and fit.idle.steps_are_known else None

@@ -172,7 +172,7 @@ def idle_without_a_named_cause(fit: Evidence) -> Finding | None:
     if (util := need_util(fit)) >= IDLE_PCT:
         return None
     fix = "torch.profiler shows each operation of a step: https://docs.pytorch.org/docs/stable/profiler.html"
-    detail = f"It is busy {util:.0f}% of the time, and the evidence names no cause."
+    detail = f"It is busy {util:.0f}% of the time, and the evidence names no cause for most of the rest."
     if fit.facts.command and (cpu_pct := known(fit.active_samples.cpu_pct.mean())) is not None:
         cores = cpu_pct / 100 * (fit.cores or 1)
         host = (
