@@ -191,21 +191,24 @@ def test_a_teardown_is_not_part_of_the_fit_and_untracked_training_is_not_healthy
 def test_a_cost_that_is_paid_once_is_not_a_cause():
     once = replace(at(3, 10, "sorted"), steps=1, first_step=50, last_step=50)
     report = report_of(gpu_ms=15, host_ms=25, sites=[launching(15), once])
-    assert (report.verdict, report.findings) == ("healthy", []) and "2.0s that went on something done once" in str(
+    assert (report.verdict, report.findings) == ("healthy", []) and "2.0s spent on what is done only once" in str(
         report
     )
 
 
-def test_a_save_between_epochs_is_told_per_epoch_even_if_only_one_was_seen():
+def test_a_save_after_each_epoch_is_told_per_epoch_and_the_last_one_stays():
     step = np.arange(200)
     pauses = np.where(step == 100, 2000.0, 0)
-    columns = {"epoch": step // 100, "batch": step % 100, "other_ms": pauses, "gap_ms": pauses}
-    once = {"phase": "between", "between_epochs": True, "steps": 1, "first_step": 100, "last_step": 100}
-    sites = [launching(20), at(4, 10, ".write_record", below=["torch.serialization.save"], **once)]
-    report = report_of(
-        data_ms=10, columns=columns | {"data_ms": 0, "time_s": (pauses + 20).cumsum() / 1000}, sites=sites
-    )
-    assert report.verdict == "loop.checkpoint" and "2.0 s an epoch" in report.findings[0].detail
+    columns = {"epoch": step // 100, "batch": step % 100, "other_ms": pauses, "gap_ms": pauses, "data_ms": 0}
+    columns["time_s"] = (pauses + 20).cumsum() / 1000
+    saves = [
+        at(4, 10, None, below=["torch.serialization.save"], phase=phase, steps=1, first_step=row, last_step=row)
+        for phase, row in (("between", 100), ("end", 200))
+    ]
+    sites = [launching(20), replace(saves[0], between_epochs=True), saves[1]]
+    saving = report_of(data_ms=10, columns=columns, sites=sites, wall_s=8.0).findings[0]
+    assert saving.id == "loop.checkpoint" and "2.0 s an epoch" in saving.detail and "after the last" in saving.fix
+    assert (saving.speedup, saving.speedup_limit) == (pytest.approx(8 / 6, rel=0.01), pytest.approx(2, rel=0.01))
 
 
 @pytest.mark.parametrize(("used_mib", "noted"), [(3000, False), (14000, True)])

@@ -27,7 +27,7 @@ STALL_S = 0.25  # more than one sample stands for
 SYNC_LINE_SHARE = 1 / 3  # of a line's time: the rest of such a line only picks the value to read
 LAUNCHING = (Activity.LAUNCH, Activity.BACKWARD, Activity.FRAMEWORK)
 LOADING = (Activity.DATASET, Activity.WORKERS, Activity.SAMPLER, Activity.FEEDING, Activity.HANDOVER)
-_MAY_BE_ONE_OFF = (Activity.HOST_CODE, Activity.CALLBACK, Activity.CACHE, Activity.SYNC)
+_MAY_BE_ONE_OFF = (Activity.HOST_CODE, Activity.CALLBACK, Activity.CACHE, Activity.CHECKPOINT, Activity.SYNC)
 
 
 @dataclass(frozen=True, eq=False)
@@ -291,7 +291,7 @@ class IdleTime:
         return charges
 
     def _mark_one_offs(self, charges: list[Charge]) -> list[Charge]:
-        """A lazy import, a last evaluation or the compiling of the first validation batch is nothing to mend."""
+        """A lazy import, the one save that any fit needs, or the compiling of the first validation batch is nothing to mend."""
         steps: defaultdict[object, set[int | None]] = defaultdict(set)
         for one in charges:
             steps[_kind_of_work(one)] |= {one.site.first_step, one.site.last_step}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.idle import idle_s
 from gpu_callbacks.analysis.rule import BUSY_PCT, costly
 from gpu_callbacks.analysis.timeline import ENOUGH_S
 from gpu_callbacks.model.ids import matches
@@ -34,8 +35,8 @@ def without_findings(fit: Evidence, not_checked: list[NotChecked], ignored: list
     # Where too little is idle for any cause to be worth a plan, no rule is needed to show it.
     if unchecked and util * HEALTHY_GAIN < 100:
         return "inconclusive", f"{busy}, and some causes of the rest could not be checked"
-    if not fit.from_outside and costly(fit, fit.one_off_s):
-        return "healthy", f"The GPU is kept busy, but for {duration(fit.one_off_s)} that went on something done once"
+    if not fit.from_outside and costly(fit, once_s := idle_s(one for one in fit.idle.charges if one.once)):
+        return "healthy", f"The GPU is kept busy, but for {duration(once_s)} spent on what is done only once"
     return "healthy", "The GPU is kept busy"
 
 
