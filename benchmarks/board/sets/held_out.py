@@ -15,7 +15,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 from torch import nn
 
-LOADER = ["data.cpu-bound", "data.slow"]
+LOADER = ["data.cpu-bound"]
 HOST_CODE = ["loop.host-code"]
 CALLBACK = ["loop.host-code", "loop.callbacks"]
 
@@ -152,7 +152,7 @@ def replay_buffer(setup):
     return plain_fit(mlp(length * 16, 4096), batches(), 1)
 
 
-@job(warping=["data.no-cores", "data.slow"])
+@job(warping=["data.no-cores"])
 def elastic_warps(setup):
     """Workers on every core warp the scans (MIC-DKFZ/nnUNet#3063). Cure: warp each batch on the GPU."""
     side = 80
