@@ -27,7 +27,8 @@ def workload_of(timeline: Timeline, idle: IdleTime) -> Workload:
     per_epoch = {cause: train.per_epoch_s.get(cause, 0) + seconds for cause, seconds in first_batch.items()}
     train = replace(train, per_epoch_s={**train.per_epoch_s, **per_epoch})
     startup_s = timeline.startup_s - sum(first_batch.values())
-    return Workload(train, valid, startup_s + idle_s(one for one in idle.charges if one.once), startup_s)
+    one_off_s = startup_s + idle_s(one for one in idle.charges if one.once)
+    return Workload(train, valid, one_off_s, one_off_s)
 
 
 def workers_explain_the_wait(timeline: Timeline, idle: IdleTime, stage: str) -> bool:

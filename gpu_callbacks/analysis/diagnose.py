@@ -10,7 +10,7 @@ from gpu_callbacks.analysis import rules
 from gpu_callbacks.analysis.accounts import idle_lines, time_parts
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.plan import Offer, gain, make_plan, steady_gain, without_the_explained
-from gpu_callbacks.analysis.rule import HICCUP_S, RULES, Unknown
+from gpu_callbacks.analysis.rule import BUSY_PCT, HICCUP_S, RULES, Unknown
 from gpu_callbacks.analysis.timeline import known
 from gpu_callbacks.analysis.verdict import HEALTHY_GAIN, without_findings
 from gpu_callbacks.model.containment import one_line, tell
@@ -107,7 +107,8 @@ def _report(fit: Evidence, offers: list[Offer]) -> tuple[list[Finding], list[Pla
     whole_gain = steady_gain(fit.workload, plan) if plan else 1.0
     if whole_gain < WORTH_A_NOTE or fit.steady_s * (1 - 1 / whole_gain) < HICCUP_S:
         plan = []
-    small = [offer.finding.id for offer in plan if offer.needs_gain and whole_gain < HEALTHY_GAIN]
+    healthy_anyway = whole_gain < HEALTHY_GAIN and (fit.training_util_pct or 100) >= BUSY_PCT
+    small = [offer.finding.id for offer in plan if offer.needs_gain and healthy_anyway]
     order = [offer.finding.id for offer in plan]
     findings = [_with_gains(fit, offer) for offer in offers if offer.finding.id in order or not offer.needs_gain]
     findings = [replace(one, severity="note") if one.id in small else one for one in findings]

@@ -291,7 +291,7 @@ class IdleTime:
         return charges
 
     def _mark_one_offs(self, charges: list[Charge]) -> list[Charge]:
-        """A lazy import, the one save that any fit needs, or the compiling of the first validation batch is nothing to mend."""
+        """A lazy import, a fit's only save, or compiling for the first validation batch is nothing to mend."""
         steps: defaultdict[object, set[int | None]] = defaultdict(set)
         for one in charges:
             steps[_kind_of_work(one)] |= {one.site.first_step, one.site.last_step}

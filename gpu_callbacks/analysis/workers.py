@@ -9,11 +9,12 @@ from typing import Any
 from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.plan import SMALLEST_GAIN
 from gpu_callbacks.analysis.workload import Fix, Workload
 from gpu_callbacks.model.facts import Loader
 from gpu_callbacks.model.units import memory
 
-FORK_S = 0.035  # to start and to stop one worker
+FORK_S = 0.07  # to start one worker, to let it touch its pages, and to stop it
 SPAWN_S = 3.0  # a spawned worker imports torch and the user's script again
 FORKED_MIB, SPAWNED_MIB = 150.0, 700.0
 MOST_WORKERS, MOST_WORKERS_PER_CORE = 32, 8
@@ -26,6 +27,7 @@ class WorkerSetting:
     change: dict[str, Any]
     stages: tuple[str, ...]
     fix: Fix
+    start_s: float  # what starting them adds to the fit
 
 
 def best_workers(fit: Evidence, stages: tuple[str, ...], other_fixes: Fix) -> WorkerSetting | None:
@@ -34,7 +36,9 @@ def best_workers(fit: Evidence, stages: tuple[str, ...], other_fixes: Fix) -> Wo
     settings = [_setting(fit, stages, count) for count in counts]
     if not settings:
         return None
-    return settings[max(_fewest(settings, fit.workload), _fewest(settings, fit.workload.after(other_fixes)))]
+    best = settings[max(_fewest(settings, fit.workload), _fewest(settings, fit.workload.after(other_fixes)))]
+    # What a start costs is not measured until there are workers, so they must still gain if it is twice as much.
+    return best if fit.workload.speedup(best.fix, fixes.sooner_by(-best.start_s)) >= SMALLEST_GAIN else None
 
 
 def obstacle(fit: Evidence, stage: str) -> str | None:
@@ -92,15 +96,16 @@ def _setting(fit: Evidence, stages: tuple[str, ...], count: int) -> WorkerSettin
     # Where workers run already, their restarts are a cause of their own.
     keep = fit.framework.keeps_workers and fit.epochs > 1 and not leading.num_workers
     stages = tuple(stage for stage in stages if (fit.loader(stage).num_workers or 0) < count)
-    parts = []
+    parts, all_starts_s = [], 0.0
     for stage in stages:
         loader = fit.loader(stage)
         starts = 1 if keep or loader.persistent_workers else getattr(fit.workload, stage).passes
         start_s = starts * _added_start_s(fit, loader, count)
+        all_starts_s += start_s
         cpu, queued = fit.loader_shares(stage) or (1.0, 0.0)
         parts.append(fixes.with_workers(stage, count, start_s, min(1.0, cpu + queued), _batch_mib(loader)))
     change = {"num_workers": count, "persistent_workers": True} if keep else {"num_workers": count}
-    return WorkerSetting(change, stages, fixes.together(*parts))
+    return WorkerSetting(change, stages, fixes.together(*parts), all_starts_s)
 
 
 def _added_start_s(fit: Evidence, loader: Loader, count: int) -> float:

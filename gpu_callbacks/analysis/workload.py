@@ -100,7 +100,7 @@ class Workload:
     train: Stage
     valid: Stage = Stage()
     fixed_s: float = 0.0  # start-up, and what else happens once
-    startup_s: float = 0.0
+    one_off_s: float = 0.0  # `fixed_s` as it was measured
 
     def wall_s(self) -> float:
         return self.fixed_s + self.train.seconds + self.valid.seconds
@@ -115,9 +115,9 @@ class Workload:
         return self.wall_s() / max(self.after(*fixes).wall_s(), self.wall_s() / 100)
 
     def steady_speedup(self, *fixes: Fix) -> float:
-        """As in a longer fit, where start-up would not count."""
-        steady_s = self.wall_s() - self.startup_s
-        return steady_s / max(self.after(*fixes).wall_s() - self.startup_s, steady_s / 100)
+        """As in a longer fit, where what happens once would not count."""
+        steady_s = self.wall_s() - self.one_off_s
+        return steady_s / max(self.after(*fixes).wall_s() - self.one_off_s, steady_s / 100)
 
     def busy_pct(self) -> float:
         """Of the training steps."""

@@ -11,7 +11,7 @@ from gpu_callbacks.analysis.causes import Culprit, how_often, mostly_per_epoch, 
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.idle import LAUNCHING, LOADING, Charge, host_s, idle_s
 from gpu_callbacks.analysis.loaders import FETCHING, loader_culprits, slow_for_training, slow_stages
-from gpu_callbacks.analysis.plan import SMALLEST_GAIN, Offer
+from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.rule import need_steps, noticeable, per_step_ms, rule, waiter, worth_offering
 from gpu_callbacks.analysis.timeline import known, weighted_mean
 from gpu_callbacks.analysis.workers import WorkerSetting, best_workers, caveats, obstacle
@@ -132,7 +132,7 @@ def _worthwhile_workers(fit: Evidence, stages: tuple[str, ...]) -> WorkerSetting
     if not (setting := best_workers(fit, stages, other_fixes)):
         return None
     gain, possible = (fit.workload.speedup(fix) for fix in (setting.fix, fixes.without(*FETCHING, stages=stages)))
-    return setting if gain >= max(SMALLEST_GAIN, min(WORTH_A_SETTING, 1 + (possible - 1) / 2)) else None
+    return setting if gain >= min(WORTH_A_SETTING, 1 + (possible - 1) / 2) else None
 
 
 def _shares(fit: Evidence, part: _Part) -> tuple[float, float] | None:

@@ -50,7 +50,7 @@ def workers_restart_every_epoch(fit: Evidence) -> Offer | None:
         if fit.workload.speedup(fixes.without_workers()) >= max(1.1, fit.workload.speedup(kept) ** 0.5):
             change, kept = {"num_workers": 0}, fixes.without_workers()
             advice = fit.framework.loader_call(change)
-    first_start_s = min(float(fit.steps.data_ms.fillna(0).iloc[0]) / 1000, fit.workload.startup_s)
+    first_start_s = min(float(fit.steps.data_ms.fillna(0).iloc[0]) / 1000, fit.workload.one_off_s)
     finding = Finding(
         "data.worker-restart",
         "Loader workers start afresh in every epoch",

@@ -8,7 +8,7 @@ from gpu_callbacks.analysis.calltree import locate
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.idle import LAUNCHING, LOADING, idle_s
 from gpu_callbacks.analysis.loaders import loader_culprits, slow_for_training, slow_stages
-from gpu_callbacks.analysis.plan import SMALLEST_GAIN, Offer
+from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.rule import beyond_the_usual, costly, need_steps, rule, share_pct, waiter
 from gpu_callbacks.analysis.workers import best_workers, caveats, obstacle
 from gpu_callbacks.model.report import Finding
@@ -58,7 +58,7 @@ def _slow_loader(fit: Evidence) -> Offer | None:
     blocked, setting = obstacle(fit, "valid"), None
     if not blocked and fit.loader("valid").num_workers is not None:
         setting = best_workers(fit, ("valid",), fixes.together())
-    if setting and fit.workload.speedup(setting.fix) >= SMALLEST_GAIN:
+    if setting:
         call = f"For the validation loader: {fit.framework.loader_call(setting.change)}"
         lines = [call, f"Or {lines[0][0].lower()}{lines[0][1:]}", *lines[1:], *caveats(fit, "valid", setting)]
     work = f": {culprit.remedy.work}" if culprit.remedy else ""
