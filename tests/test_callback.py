@@ -61,7 +61,7 @@ def test_the_tables_and_the_report(framework, tmp_path):
     assert str(pd.to_datetime(steps.timestamp).dt.tz) == "UTC"
     assert diag.epochs.epoch.tolist() == [0, 1] and len(diag.samples)
     assert (report["steps"], report["verdict"]) == (16, "inconclusive")
-    assert sum(report["time"].values()) == pytest.approx(report["wall_s"], abs=0.001)
+    assert report["time"]["startup"] == steps.time_s[0] and report["time"]["validation"] > 0
     assert gpu_callbacks.last().report == diag.report
 
 

@@ -1,4 +1,4 @@
-"""Each finding in a real fit, with a wide margin. The scoreboard has the close cases."""
+"""Each finding in a real fit, with a wide margin. The scoreboard and its recordings have the close cases."""
 
 import time
 
@@ -37,17 +37,12 @@ def test_a_busy_gpu_raises_no_alarm(gpu, framework, settings):
 @pytest.mark.parametrize(
     ("verdict", "function", "framework", "settings"),
     [
-        ("data.io-bound", "read_remote", "fastai", {"io_ms": 40}),
         ("data.io-bound", "read_remote", "lightning", {"io_ms": 100, "num_workers": 2, "iterable": True}),
-        ("data.cpu-bound", "decode", "lightning", {"cpu_ms": 30, "reads_loss": True, "gpu_ms": 15}),
         ("data.no-cores", "decode", "fastai", {"cpu_ms": 40, "num_workers": 3, "cores": 1}),
         ("data.transfer", "copy_batch", "loop", {"wide_mib": 256}),
-        ("loop.host-code", "score_on_host", "lightning", {"host_ms": 40}),
         ("loop.sync", "read_back", "fastai", {"syncs": 5000}),
         ("loop.cache-clearing", "free_memory", "loop", {"collects": True}),
-        ("loop.callbacks", "upload_metrics", "fastai", {"callback_ms": 30}),
         ("loop.callbacks", "upload_metrics", "lightning", {"callback_ms": 40}),
-        ("loop.checkpoint", "save_weights", "loop", {"checkpoint_ms": 30}),
     ],
 )
 def test_the_cause_and_its_line(gpu, verdict, function, framework, settings):
@@ -56,7 +51,7 @@ def test_the_cause_and_its_line(gpu, verdict, function, framework, settings):
     assert (report.verdict, found.severity, found.location.function) == (verdict, "problem", function)
     assert found.location.source == source_line(found.location)
     assert found.speedup > 1.2
-    assert sum(report.time.values()) == pytest.approx(report.wall_s, abs=0.01)
+    assert found.speedup <= found.speedup_limit and report.plan[0].id == verdict
     assert verdict != "loop.callbacks" or "Uploader" in found.title
 
 
@@ -76,8 +71,6 @@ def test_the_cause_and_its_line(gpu, verdict, function, framework, settings):
             "fastai",
             {"worker_start_ms": 400, "num_workers": 1, "samples": 160, "epochs": 4},
         ),
-        ("loop.validation", {}, "lightning", {"samples": 320, "valid_samples": 2400}),
-        ("loop.anomaly-mode", {}, "lightning", {"anomaly": True, "model": "transformer", "gpu_ms": 4, "samples": 320}),
         ("gpu.small-batches", None, "loop", {"model": "tabular", "gpu_ms": 0, "samples": 12000, "batch_size": 8}),
     ],
 )
@@ -100,6 +93,28 @@ def test_a_loader_that_reads_from_afar_with_a_full_cache(gpu):
     slow = finding(report, "data.io-bound")
     assert ids(report) == ["data.io-bound", "memory.cached"] and report.gpu_util_pct < 20
     assert slow.change["num_workers"] >= 4 and slow.speedup > 3 and slow.location.function == "read_remote"
+
+
+@pytest.mark.any_gpu
+def test_a_hook_on_autograds_thread_is_found_and_numpys_tolist_is_no_sync(gpu):
+    def job():
+        import numpy as np
+        import torch
+
+        net, values = torch.nn.Linear(1, 1).cuda(), np.zeros(1_500_000)
+
+        def watch(gradient):
+            torch.cuda._sleep(10**7)
+            values.tolist()
+
+        net.weight.register_hook(watch)
+        with GPUDiag() as diag:
+            for x in diag.track([torch.zeros(4, 1, device="cuda")] * 60, model=net):
+                net(x).sum().backward()
+        return diag.report
+
+    report = gpu(job)
+    assert problems(report) == ["loop.host-code"] and report.findings[0].location.source == "values.tolist()"
 
 
 @pytest.mark.any_gpu

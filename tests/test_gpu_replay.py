@@ -69,14 +69,13 @@ def replay(steps, workers):
                     due = time.perf_counter()
                 else:
                     torch.cuda._sleep(max(0, size - 2000))  # the simulator adds 2 µs to each kernel
-    return diag.report, diag.steps.time_s.diff().iloc[len(steps) :].mean()
+    return diag.report
 
 
 @pytest.mark.parametrize("workers", [0, 4])
 def test_a_real_profile(gpu, workers):
     steps = read_profile(workers)
-    report, step_s = gpu(lambda: replay(steps, workers))
-    print(f"replayed step {step_s:.4f} s, real {sum(step[0] for step in steps) / len(steps):.4f} s")
+    report = gpu(lambda: replay(steps, workers))
     if workers:
         assert not [name for name in ids(report) if name.startswith("data.")]
     else:

@@ -93,7 +93,9 @@ def loader_is_too_slow(fit: Evidence) -> Offer | None:
     causes = [cause for one in parts for cause in one.causes]
     removal = fixes.without(*causes, stages=stages)
     at_best = fixes.at_no_cost(*LOADING, Activity.RESTART)
-    explains = ("gpu.small-batches",) if name == "data.no-cores" else ()  # launching is slow on full cores
+    explains: tuple[str, ...] = ()
+    if name == "data.no-cores" and fit.loader().num_workers:  # launching is slow on full cores
+        explains, at_best = ("gpu.small-batches", "loop.sync"), fixes.together(at_best, fixes.without_waits(LAUNCHING))
     waited = [charge for one in parts for charge in charges[one]]
     finding = Finding(
         name,
