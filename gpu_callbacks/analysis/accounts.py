@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.calltree import Weighted, grouped, own_line, total
+from gpu_callbacks.analysis.charges import LOADING, Charge, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.idle import LOADING, Charge, idle_s
 from gpu_callbacks.analysis.timeline import STAGES
 from gpu_callbacks.model.facts import Site
 from gpu_callbacks.model.report import TIME_PARTS, IdleLine

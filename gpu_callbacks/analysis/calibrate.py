@@ -7,7 +7,8 @@ from dataclasses import replace
 from math import inf
 
 from gpu_callbacks.analysis.activity import Activity
-from gpu_callbacks.analysis.idle import LOADING, Charge, IdleTime, host_s, idle_s
+from gpu_callbacks.analysis.charges import LOADING, Charge, host_s, idle_s
+from gpu_callbacks.analysis.idle import IdleTime
 from gpu_callbacks.analysis.timeline import STAGES, Timeline
 from gpu_callbacks.analysis.workload import Cause, Stage, Work, Workers, Workload
 

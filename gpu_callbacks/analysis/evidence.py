@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import cached_property
 
 from gpu_callbacks.analysis.calibrate import workload_of
-from gpu_callbacks.analysis.idle import IdleTime, idle_s
+from gpu_callbacks.analysis.charges import idle_s
+from gpu_callbacks.analysis.idle import IdleTime
 from gpu_callbacks.analysis.timeline import Timeline
 from gpu_callbacks.analysis.workload import Workload
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from gpu_callbacks.analysis.activity import Activity
-from gpu_callbacks.analysis.idle import LAUNCHING
+from gpu_callbacks.analysis.charges import LAUNCHING
 from gpu_callbacks.analysis.timeline import STAGES
 from gpu_callbacks.analysis.workload import Cause, Fix, Stage, Work, Workers, Workload
 

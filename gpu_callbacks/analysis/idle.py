@@ -6,14 +6,15 @@ the host spent that phase, and at which of them the GPU had nothing to do. What 
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
 import pandas as pd
 
-from gpu_callbacks.analysis.activity import Activities, Activity, calls_a_module, lines_of
-from gpu_callbacks.analysis.calltree import Function, Weighted, function_of
+from gpu_callbacks.analysis.activity import Activities, Activity
+from gpu_callbacks.analysis.calltree import Weighted
+from gpu_callbacks.analysis.charges import LAUNCHING, Charge, host_s, idle_s, moved, share_out
+from gpu_callbacks.analysis.regrouping import by_function, mark_one_offs
 from gpu_callbacks.analysis.timeline import STAGES, Timeline
 from gpu_callbacks.model.facts import Site
 
@@ -23,45 +24,6 @@ MOST_SCALING = 3.0  # a short phase that a few samples caught must not be blown 
 BACKWARD_TO_FORWARD = 2.0  # the host's time, when backward only launches the model's own work
 LAUNCH_TO_TRACE = 1 / 3  # launching an operation, forward and back, beside taking its stack trace
 LEAST_RUNNING_SHARE = 0.1  # of its time, the training thread runs however many workers crowd it
-STALL_S = 0.25  # more than one sample stands for
-SYNC_LINE_SHARE = 1 / 3  # of a line's time: the rest of such a line only picks the value to read
-LAUNCHING = (Activity.LAUNCH, Activity.BACKWARD, Activity.FRAMEWORK)
-LOADING = (Activity.DATASET, Activity.WORKERS, Activity.SAMPLER, Activity.FEEDING, Activity.HANDOVER)
-_MAY_BE_ONE_OFF = (Activity.HOST_CODE, Activity.CALLBACK, Activity.CACHE, Activity.CHECKPOINT, Activity.SYNC)
-
-
-@dataclass(frozen=True, eq=False)
-class Charge:
-    """Host time at one site. Seconds are totals over the fit after start-up."""
-
-    site: Site
-    stage: str
-    cause: Activity
-    host_s: float
-    idle_s: float = 0.0  # the part in which the GPU stood idle
-    gpu_s: float = 0.0  # the GPU's time for work that was launched here, and that is not the model's
-    waiting: bool = False  # the host only waited for the GPU
-    per_epoch: bool = False
-    once: bool = False
-
-    def part(self, share: float, cause: Activity | None = None) -> Charge:
-        host_s, idle_s, gpu_s = (seconds * share for seconds in (self.host_s, self.idle_s, self.gpu_s))
-        return replace(self, cause=cause or self.cause, host_s=host_s, idle_s=idle_s, gpu_s=gpu_s)
-
-
-def host_s(charges: Iterable[Charge]) -> float:
-    return sum(charge.host_s for charge in charges)
-
-
-def idle_s(charges: Iterable[Charge]) -> float:
-    return sum(charge.idle_s for charge in charges)
-
-
-def by_idle_time(charges: list[Charge]) -> Weighted:
-    """To locate a cause. One that is hidden now, and would show after another fix, goes by its host time."""
-    if idle_s(charges) > 0:
-        return [(charge.site, charge.idle_s) for charge in charges if charge.idle_s]
-    return [(charge.site, charge.host_s) for charge in charges if not charge.waiting]
 
 
 class IdleTime:
@@ -74,7 +36,7 @@ class IdleTime:
         self.steps_are_known = True  # False where nothing shows how busy the GPU was within a step
         self.unblocked_copy_s = dict.fromkeys(STAGES, 0.0)  # idle time while the GPU copies and the host goes on
         charges = [charge for stage in STAGES for charge in self._of_stage(stage)] + self._after_the_last_step()
-        self.charges = self._mark_one_offs(self._by_function(charges))
+        self.charges = mark_one_offs(by_function(charges))
 
     def of(self, *causes: Activity, stage: str | None = None) -> list[Charge]:
         """What recurs, without the waits for the GPU."""
@@ -158,7 +120,7 @@ class IdleTime:
     ) -> list[Charge]:
         """Between two steps, events show how much of the host's time the GPU's queue hid."""
         charges = self._sampled(stage, phase, float(host.sum()), per_epoch)
-        hidden = _share_out(
+        hidden = share_out(
             float(host.sum() - exposed.sum()),
             charges,
             lambda one: bool(one.site.gpu_busy) and not one.waiting,
@@ -188,7 +150,7 @@ class IdleTime:
             starting_s = idle_s(waits) - passes * loader.worker_batch_ms / 1000
         else:
             return charges
-        return _moved(charges, waits, starting_s / idle_s(waits), Activity.RESTART)
+        return moved(charges, waits, starting_s / idle_s(waits), Activity.RESTART)
 
     def _step(self, stage: str, rows: pd.DataFrame, measured_s: float | None) -> list[Charge]:
         charges = self._sampled(stage, "step", float(rows.host.sum()), per_epoch=False)
@@ -210,9 +172,9 @@ class IdleTime:
         # NVML counts a copy as idle time, and the queue counts it as work.
         beyond_s = left_s - (seen_s if queue_was_read else host_s(one for one in charges if _is_plain_work(one)))
         copy_s = min(max(0.0, beyond_s), self._longest_copying_s(stage, rows, charges))
-        copying = _share_out(copy_s, charges, lambda one: one.cause is Activity.COPY and one.waiting)
+        copying = share_out(copy_s, charges, lambda one: one.cause is Activity.COPY and one.waiting)
         self.unblocked_copy_s[stage] = copy_s - sum(copying)
-        idle = _share_out(left_s - copy_s, charges, *(_BY_THE_QUEUE if queue_was_read else _BY_LIKELIHOOD))
+        idle = share_out(left_s - copy_s, charges, *(_BY_THE_QUEUE if queue_was_read else _BY_LIKELIHOOD))
         charges = [replace(one, idle_s=a + b) for one, a, b in zip(charges, copying, idle, strict=True)]
         # Kernels so short that the queue always looks empty show as the time that NVML does not count as idle.
         return [
@@ -234,7 +196,7 @@ class IdleTime:
         if excess_s <= 0:
             return charges
         if self._facts.world_size > 1:
-            return _moved(charges, backward, excess_s / host_s(backward), Activity.COLLECTIVE)
+            return moved(charges, backward, excess_s / host_s(backward), Activity.COLLECTIVE)
         if not (loop := list(filter(self.is_looped, charges))):
             return charges
         # The model's own backward pass keeps the GPU busy, so the idle time is the loop's first.
@@ -255,7 +217,7 @@ class IdleTime:
         if not (self._facts.model.anomaly_mode and self._facts.on_cuda and host_s(launches)):
             return charges
         launching_s = host_s(one for one in charges if one.cause is Activity.ANOMALY) * LAUNCH_TO_TRACE
-        return _moved(charges, launches, 1 - launching_s / host_s(launches), Activity.ANOMALY)
+        return moved(charges, launches, 1 - launching_s / host_s(launches), Activity.ANOMALY)
 
     def _after_the_last_step(self) -> list[Charge]:
         sites = [site for site in self._sites if site.phase == "end" and not site.gpu_busy]
@@ -267,60 +229,6 @@ class IdleTime:
         charges = [one.part(min(1.0, tail_s / host_s(charges))) for one in charges if one.host_s]
         rest = Charge(Site("train", "end"), "train", Activity.UNKNOWN, tail_s - host_s(charges), per_epoch=True)
         return [replace(one, idle_s=one.host_s) for one in (*charges, rest) if one.host_s > 1e-9]
-
-    def _by_function(self, charges: list[Charge]) -> list[Charge]:
-        """A helper function of the user's is one cause, whatever each of its lines does."""
-        runs_the_model = {
-            function_of(line)
-            for one in charges
-            if one.cause is Activity.BACKWARD or (one.cause is Activity.LAUNCH and calls_a_module(one.site))
-            for line in lines_of(one.site)
-        }
-        lines: defaultdict[tuple[Function, int], list[int]] = defaultdict(list)
-        for index, one in enumerate(charges):
-            if one.site.file and one.cause in (Activity.HOST_CODE, Activity.SYNC, Activity.LAUNCH):
-                lines[function_of(lines_of(one.site)[0]), one.site.line or 0].append(index)
-        charges = list(charges)
-        functions: defaultdict[Function, list[int]] = defaultdict(list)
-        for (function, _), indexes in lines.items():
-            _join_a_line_that_reads_back(charges, indexes)
-            if function not in runs_the_model:
-                functions[function] += indexes
-        for indexes in functions.values():
-            _join_under_the_leading_cause(charges, indexes)
-        return charges
-
-    def _mark_one_offs(self, charges: list[Charge]) -> list[Charge]:
-        """A lazy import, a fit's only save, or compiling for the first validation batch is nothing to mend."""
-        steps: defaultdict[object, set[int | None]] = defaultdict(set)
-        for one in charges:
-            steps[_kind_of_work(one)] |= {one.site.first_step, one.site.last_step}
-
-        def is_one_off(charge: Charge) -> bool:
-            if _is_a_lone_stall(charge):
-                return True
-            if charge.site.phase == "end" and charge.cause not in (Activity.HOST_CODE, Activity.CALLBACK):
-                return charge.cause not in (Activity.CACHE, Activity.RESTART)
-            if charge.cause in _MAY_BE_ONE_OFF or (charge.cause is Activity.COMPILE and charge.stage == "valid"):
-                return len(steps[_kind_of_work(charge)]) == 1 and charge.site.steps <= 1
-            return False
-
-        return [replace(one, once=True) if is_one_off(one) else one for one in charges]
-
-
-def _is_a_lone_stall(charge: Charge) -> bool:
-    """A full garbage collection holds the GIL once, in whichever call it happens to strike."""
-    site = charge.site
-    if charge.cause in (Activity.CACHE, Activity.CHECKPOINT, Activity.COMPILE) or charge.per_epoch:
-        return False
-    return site.steps == 1 and site.seconds * (site.held_pct or 0) / 100 > STALL_S
-
-
-def _kind_of_work(charge: Charge) -> object:
-    lines = lines_of(charge.site)
-    by_line = charge.site.phase == "end" or charge.per_epoch  # a script's last lines share the function of its loop
-    place = (lines[0].file, lines[0].line if by_line else lines[0].function) if lines else None
-    return charge.cause, charge.site.callback or place, charge.stage if charge.cause is Activity.COMPILE else None
 
 
 def _is_plain_work(charge: Charge) -> bool:
@@ -337,45 +245,3 @@ _BY_LIKELIHOOD: tuple[Callable[[Charge], bool], ...] = (
     lambda one: not one.waiting,
     lambda one: one.cause is Activity.SYNC,
 )
-
-
-def _share_out(seconds: float, charges: list[Charge], *tiers: Callable[[Charge], bool]) -> list[float]:
-    """Each tier takes as much as its host time allows, in proportion, before the next gets any."""
-    shares, open_ones = [0.0] * len(charges), set(range(len(charges)))
-    for belongs in tiers:
-        members = {index for index in open_ones if belongs(charges[index])}
-        room = sum(charges[index].host_s for index in members)
-        taken = min(max(seconds, 0.0), room)
-        for index in members:
-            shares[index] = taken * charges[index].host_s / room
-        seconds, open_ones = seconds - taken, open_ones - members
-    return shares
-
-
-def _moved(charges: list[Charge], some: list[Charge], share: float, cause: Activity) -> list[Charge]:
-    """With this share of some of them given to another cause."""
-    share = min(1.0, max(0.0, share))
-    kept = [one.part(1 - share) if one in some else one for one in charges]
-    return [one for one in (*kept, *(one.part(share, cause) for one in some)) if one.host_s > 0]
-
-
-def _working_s(charge: Charge) -> float:
-    return charge.idle_s if charge.waiting else charge.host_s
-
-
-def _join_a_line_that_reads_back(charges: list[Charge], indexes: list[int]) -> None:
-    reading_s = sum(_working_s(charges[index]) for index in indexes if charges[index].cause is Activity.SYNC)
-    if reading_s > SYNC_LINE_SHARE * sum(_working_s(charges[index]) for index in indexes):
-        for index in indexes:
-            if not charges[index].site.below:
-                charges[index] = replace(charges[index], cause=Activity.SYNC)
-
-
-def _join_under_the_leading_cause(charges: list[Charge], indexes: list[int]) -> None:
-    seconds: defaultdict[Activity, float] = defaultdict(float)
-    for index in indexes:
-        seconds[charges[index].cause] += _working_s(charges[index])
-    leading = max(seconds, key=seconds.__getitem__)
-    if leading is not Activity.LAUNCH:
-        for index in indexes:
-            charges[index] = replace(charges[index], cause=leading)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
+from gpu_callbacks.analysis.charges import LAUNCHING, Charge, host_s, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.fixes import PLUMBING_S
-from gpu_callbacks.analysis.idle import LAUNCHING, Charge, host_s, idle_s
 from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.timeline import ENOUGH_S, ENOUGH_STEPS
 from gpu_callbacks.model.report import Finding

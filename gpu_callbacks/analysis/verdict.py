@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from gpu_callbacks.analysis.charges import idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.idle import idle_s
 from gpu_callbacks.analysis.rule import BUSY_PCT, costly
 from gpu_callbacks.analysis.timeline import ENOUGH_S
 from gpu_callbacks.model.ids import matches

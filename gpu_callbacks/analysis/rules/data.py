@@ -8,8 +8,8 @@ from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.calibrate import cause_of, workers_explain_the_wait
 from gpu_callbacks.analysis.causes import Culprit, how_often, mostly_per_epoch, slowing_down
+from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, Charge, host_s, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.idle import LAUNCHING, LOADING, Charge, host_s, idle_s
 from gpu_callbacks.analysis.loaders import FETCHING, loader_culprits, slow_for_training, slow_stages
 from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.rule import need_steps, noticeable, per_step_ms, rule, waiter, worth_offering

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.charges import LAUNCHING, host_s, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.idle import LAUNCHING, host_s, idle_s
 from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.rule import (
     BUSY_PCT,

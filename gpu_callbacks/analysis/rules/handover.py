@@ -8,8 +8,9 @@ from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.calltree import locate
 from gpu_callbacks.analysis.causes import how_often, times_paid
+from gpu_callbacks.analysis.charges import by_idle_time, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.idle import PINNED_MIB_PER_S, by_idle_time, idle_s
+from gpu_callbacks.analysis.idle import PINNED_MIB_PER_S
 from gpu_callbacks.analysis.plan import SMALLEST_GAIN, Offer
 from gpu_callbacks.analysis.rule import (
     beyond_the_usual,

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from gpu_callbacks.analysis import fixes
+from gpu_callbacks.analysis.charges import LOADING, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.idle import LOADING, idle_s
 from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.rule import (
     IDLE_PCT,

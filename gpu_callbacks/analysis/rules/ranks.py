@@ -8,8 +8,8 @@ from statistics import median
 from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.calltree import locate
+from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, Charge
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.idle import LAUNCHING, LOADING, Charge
 from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.rule import RULES, Unknown, costly, need_steps, per_step_ms, rule
 from gpu_callbacks.model.report import Finding

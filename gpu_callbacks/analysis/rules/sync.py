@@ -6,8 +6,8 @@ from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.calltree import locate, total
 from gpu_callbacks.analysis.causes import culprits
+from gpu_callbacks.analysis.charges import LAUNCHING, by_idle_time, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.idle import LAUNCHING, by_idle_time, idle_s
 from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.rule import (
     beyond_the_usual,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.calltree import locate
+from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.idle import LAUNCHING, LOADING, idle_s
 from gpu_callbacks.analysis.loaders import loader_culprits, slow_for_training, slow_stages
 from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.rule import beyond_the_usual, costly, need_steps, rule, share_pct, waiter
