@@ -32,7 +32,7 @@ class Activity(Enum):
     UNKNOWN = "not sampled"
 
 
-# The first row with a frame on the stack decides. A name matches by its start, or by its end if it begins with a dot.
+# The first row with a frame on the stack decides.
 _LANDMARKS = {
     Activity.COMPILE: ("torch._dynamo.convert_frame.", "torch._inductor.compile_fx."),
     Activity.CHECKPOINT: (
@@ -71,8 +71,9 @@ LONGEST_LAUNCH_SHARE = 0.2  # of the step: where calls cannot be probed, a line 
 
 
 def has_frame(site: Site, names: tuple[str, ...]) -> bool:
-    starts, ends = (tuple(name for name in names if name.startswith(".") is dotted) for dotted in (False, True))
-    return any(frame.startswith(starts) or frame.endswith(ends) for frame in site.above + site.below)
+    """A name matches the start of a frame's, or its end if it begins with a dot."""
+    endings = tuple(name for name in names if name.startswith("."))
+    return any(frame.startswith(names) or frame.endswith(endings) for frame in site.above + site.below)
 
 
 def calls_a_module(site: Site) -> bool:
@@ -89,9 +90,9 @@ def library_of(site: Site) -> str | None:
     """The function that the user's line called, or with no such line, the first that is not the framework's."""
     others = [name for name in site.below if package_of(name) not in (*FRAMEWORKS, *_STANDS_BETWEEN)]
     foreign = [name for name in others if not name.startswith("torch.utils.data.") and "<" not in name]
-    return (
-        site.library or next(iter(foreign), None) or next((name.partition(".<")[0] for name in site.below[-1:]), None)
-    )
+    if site.library or foreign:
+        return site.library or foreign[0]
+    return site.below[-1].partition(".<")[0] if site.below else None
 
 
 def _is_long(site: Site) -> bool:
@@ -111,9 +112,8 @@ class Activities:
         for site in fit.sites:
             self._sightings[_call_of(site)].append(site)
         self._step_s = sum(site.seconds for site in fit.sites if site.phase == "step")
-        backward = [site for site in fit.sites if has_frame(site, _BACKWARD)]
         # A loop that holds the backward pass runs over micro-batches or optimisers, not over samples.
-        self._training_loops = {_loop_of(line) for site in backward for line in lines_of(site)[-len(site.callers) :]}
+        self._training_loops = {_loop_of(line) for site in fit.sites for line in _lines_that_call_backward(site)}
 
     def of(self, site: Site) -> Activity:
         if site.activity:
@@ -171,13 +171,13 @@ class Activities:
         return bool(loader and loader.num_workers)
 
     def _within_a_loader(self, site: Site) -> Activity:
-        if not any(self._has_workers(Site(stage)) for stage in self._fit.loaders):
+        if not any(loader.num_workers for loader in self._fit.loaders.values()):
             return Activity.DATASET
         if site.phase != "fetch":
             return Activity.RESTART
         if not self._has_workers(site):
             return Activity.DATASET
-        asleep = site.below and (site.below[-1].startswith(_ASLEEP) or site.below[-1].endswith(_ASLEEP))
+        asleep = has_frame(Site(below=site.below[-1:]), _ASLEEP)
         return Activity.WORKERS if asleep else Activity.HANDOVER
 
     def _within_a_step(self, site: Site) -> Activity:
@@ -265,6 +265,12 @@ class Activities:
         loader = self._fit.loaders.get(site.stage)
         batch_is_on_the_host = bool(loader and loader.batch_mib)
         return site.call in _COPIES and (unprobed or batch_is_on_the_host or self._seen_waiting(site))
+
+
+def _lines_that_call_backward(site: Site) -> list[Line]:
+    if any(name.startswith(_BACKWARD) for name in site.above):  # the innermost line is a hook's
+        return site.callers[-1:]
+    return lines_of(site) if has_frame(site, _BACKWARD) else []
 
 
 def _loop_of(line: Line) -> tuple[str, str, str | None]:

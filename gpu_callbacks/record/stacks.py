@@ -117,7 +117,7 @@ class StackSampler:
         """Library code is known by its name, unless it may be waiting for the GPU."""
         place = sighting.place
         may_block = place.call != "python" and (sighting.gpu_busy or not place.below)
-        return bool(may_block) and self._tally.wants_a_look(sighting)
+        return bool(self._queue and may_block) and self._tally.wants_a_look(sighting)
 
     def _look_again(self, sighting: Sighting, innermost: Frame) -> None:
         if not self._still_at(innermost):  # reading a new stack takes long enough to lose the GIL
