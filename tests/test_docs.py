@@ -27,10 +27,11 @@ def test_every_example_runs(page, tmp_path, monkeypatch, shell):
     monkeypatch.setattr(rule, "RULES", {})
     loader = DataLoader(Points(), 8)
     names = {"gpu_callbacks": gpu_callbacks, "GPUDiag": gpu_callbacks.GPUDiag, "Trainer": Trainer, "model": module()}
-    names |= {"learn": learner(tmp_path), "net": network(), "loader": loader, "valid": loader}
+    names |= {"__name__": "example", "learn": learner(tmp_path), "net": network(), "loader": loader, "valid": loader}
     for language, example in re.findall(r"```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.S):
         if language == "python":
-            exec(example, names)
+            (path := tmp_path / f"example{hash(example)}.py").write_text(example, "utf-8")
+            exec(compile(example, str(path), "exec"), names)
         for line in re.findall(r"^gpudiag (.*)", example, re.M):
             words = [sys.executable if word == "python" else word for word in shlex.split(line, comments=True)]
             assert shell(*GPUDIAG, *words).returncode == 0 or words == ["check"]

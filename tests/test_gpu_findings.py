@@ -114,7 +114,7 @@ def test_a_hook_on_autograds_thread_is_found_and_numpys_tolist_is_no_sync(gpu):
         return diag.report
 
     report = gpu(job)
-    assert problems(report) == ["loop.host-code"] and report.findings[0].location.source == "values.tolist()"
+    assert problems(report) == ["loop.host-code"] and report.findings[0].location.function == "watch"
 
 
 @pytest.mark.any_gpu

@@ -37,12 +37,14 @@ def test_lightning_keeps_a_progress_bar(package, tmp_path):
 
 
 @needs("fastai")
-def test_a_short_fastai_fit_still_saves_its_last_weights_and_prints_its_table(tmp_path, capsys):
+def test_a_short_fastai_fit_still_saves_its_last_weights_and_prints_each_epoch(tmp_path, capsys):
     names = {"learn": learner(tmp_path)}
-    exec("\n".join(code_of(FASTAI.save_every_n_epochs, epochs=10)), names)
+    *before, after = code_of(FASTAI.save_every_n_epochs, epochs=10)
+    exec("\n".join(before), names)
     exec("\n".join(code_of(FASTAI.callback_cures["ProgressCallback"])), names)
     learn = names["learn"]
     learn.fit(2, cbs=names["saver"])
+    exec(after, names)
     trained = learn.model[0].weight.tolist()
-    assert learner(tmp_path).load("model", with_opt=False).model[0].weight.tolist() == trained
-    assert "valid_loss" in capsys.readouterr().out
+    assert learner(tmp_path).load("last", with_opt=False).model[0].weight.tolist() == trained
+    assert [row[:3] for row in capsys.readouterr().out.splitlines()] == ["[0,", "[1,"]

@@ -44,7 +44,7 @@ def three_small_causes():
 def test_small_causes_that_add_up_are_listed_with_their_joint_gains():
     report = three_small_causes()
     assert (
-        [step.id for step in report.plan] == problems(report) == ["loop.host-code", "data.cpu-bound", "loop.checkpoint"]
+        [step.id for step in report.plan] == problems(report) == ["data.cpu-bound", "loop.host-code", "loop.checkpoint"]
     )
     assert report.plan[-1].speedup == pytest.approx(66 / (44 + 1.5), rel=0.03)
     assert finding(report, "data.cpu-bound").speedup_limit == pytest.approx(66 / 57, rel=0.02)
@@ -59,7 +59,7 @@ def test_small_causes_that_add_up_are_listed_with_their_joint_gains():
 def test_the_plan_is_shown_in_order(show):
     text = show(three_small_causes())
     places = [
-        text.index(part) for part in ("Three things", "train.py:3", "train.py:20", "train.py:4 ", "with the above")
+        text.index(part) for part in ("Three things", "train.py:20", "train.py:3", "train.py:4 ", "with the above")
     ]
     assert places[:4] == sorted(places[:4]) and text.count("samples/s") == 1
 
@@ -154,8 +154,8 @@ def test_no_larger_batch_where_the_hosts_work_grows_with_it():
 
 def test_a_cure_that_gains_far_more_than_workers_comes_first():
     def fix(cores):
-        sites = [fetching(30, below=["pandas.core.indexing._LocationIndexer.__getitem__"]), waiting(10)]
-        return report_of(data_ms=30, gpu_ms=10, cores=cores, sites=sites, columns=COMPUTES).findings[0]
+        sites = [fetching(100, below=["pandas.core.indexing._LocationIndexer.__getitem__"]), waiting(40)]
+        return report_of(data_ms=100, gpu_ms=40, cores=cores, sites=sites, columns=COMPUTES).findings[0]
 
     few, many = fix(2), fix(32)
     assert "pandas row lookup" in few.title and few.change and many.change

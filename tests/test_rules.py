@@ -38,8 +38,9 @@ def test_the_fewest_workers_that_get_nearly_all_of_the_gain():
     assert slow.speedup == pytest.approx(120 / 20, rel=0.1)
 
 
-@pytest.mark.parametrize(("cores", "local_ranks", "workers"), [(16, 1, 6), (4, 1, 4), (16, 4, 4)])
+@pytest.mark.parametrize(("cores", "local_ranks", "workers"), [(16, 1, 6), (4, 1, 3), (16, 4, 3)])
 def test_computing_workers_fit_this_ranks_share_of_the_cores(cores, local_ranks, workers):
+    """A fourth worker on four cores would only compete with the training thread."""
     slow = report_of(steps=2000, data_ms=120, columns=COMPUTES, cores=cores, local_ranks=local_ranks).findings[0]
     assert (slow.id, slow.change) == ("data.cpu-bound", {"num_workers": workers})
 
@@ -102,7 +103,7 @@ def test_pinning_is_advised_only_with_workers():
     [
         (line("python", 30), ["loop.host-code"]),
         (line("op", 30), ["loop.host-code"]),
-        (line("python", 30, steps=1), ["gpu.underused"]),
+        (line("python", 30, steps=1), []),
         (line("python", 30, callback="Plotter"), ["loop.callbacks"]),
         (line("cache", 30, callback="Plotter"), ["loop.cache-clearing"]),
     ],
@@ -110,7 +111,7 @@ def test_pinning_is_advised_only_with_workers():
 def test_idle_time_goes_to_what_the_host_was_doing(site, expected):
     report = report_of(gpu_ms=10, host_ms=40, sites=[site, line("sync", 10)])
     assert problems(report) == expected
-    assert expected == ["gpu.underused"] or report.findings[0].speedup == pytest.approx(4, rel=0.05)
+    assert not expected or report.findings[0].speedup == pytest.approx(4, rel=0.05)
 
 
 def test_a_slow_line_that_only_waits_for_a_busy_gpu_is_not_blamed():

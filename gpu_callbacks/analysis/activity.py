@@ -80,6 +80,11 @@ def calls_a_module(site: Site) -> bool:
     return any(name.startswith((*_IN_A_MODULE, "torch.optim.")) for name in site.below)
 
 
+def is_a_hook(site: Site) -> bool:
+    """Whether the backward pass called the user's innermost line."""
+    return any(name.startswith(_BACKWARD) for name in site.above)
+
+
 def lines_of(site: Site) -> list[Line]:
     """The user's lines, innermost first."""
     own = Line(site.file or "", site.line or 0, site.function or "", site.source, site.loop_over)
@@ -268,7 +273,7 @@ class Activities:
 
 
 def _lines_that_call_backward(site: Site) -> list[Line]:
-    if any(name.startswith(_BACKWARD) for name in site.above):  # the innermost line is a hook's
+    if is_a_hook(site):
         return site.callers[-1:]
     return lines_of(site) if has_frame(site, _BACKWARD) else []
 

@@ -66,12 +66,15 @@ FASTAI = Framework(
     bf16="learn.to_bf16()",
     fp16="learn.to_fp16()",
     less_validation="Use a smaller validation set, as with valid_pct=0.1. Its metrics get noisier",
-    callback_cures={"ProgressCallback": "Train without the bar, and keep the table:\nlearn.remove_cb(learn.progress)"},
+    callback_cures={
+        "ProgressCallback": "Train without the bar, printing each epoch's row:\nlearn.remove_cb(learn.progress)"
+    },
     checkpoint_callback="SaveModelCallback",
     save_every_n_epochs=(
         "To keep the best weights with fewer saves, raise its min_delta=. If the last weights will do, use\n"
         "from fastai.callback.tracker import SaveModelCallback\n"
-        "saver = SaveModelCallback(every_epoch={epochs}, at_end=True)  # in cbs="
+        "saver = SaveModelCallback(every_epoch={epochs})  # in cbs=\n"
+        'learn.save("last")  # after the fit'
     ),
     several_gpus=(
         "import fastai.distributed\n"

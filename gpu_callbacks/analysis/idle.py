@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from gpu_callbacks.analysis.activity import Activities, Activity
+from gpu_callbacks.analysis.activity import Activities, Activity, is_a_hook
 from gpu_callbacks.analysis.calltree import Weighted
 from gpu_callbacks.analysis.charges import LAUNCHING, Charge, host_s, idle_s, moved, share_out
 from gpu_callbacks.analysis.regrouping import by_function, mark_one_offs
@@ -189,7 +189,7 @@ class IdleTime:
         return max(min(in_calls_s, mib / SLOWEST_MIB_PER_S), mib / PINNED_MIB_PER_S)
 
     def _with_backward_explained(self, charges: list[Charge]) -> list[Charge]:
-        """Backward takes longer than the model's forward pass explains if it undoes a loop, or waits for a rank."""
+        """Backward takes longer than the forward pass explains if it runs hooks, undoes a loop or awaits a rank."""
         backward = [one for one in charges if one.cause is Activity.BACKWARD]
         forward_s = host_s(one for one in charges if one.cause is Activity.LAUNCH)
         excess_s = host_s(backward) - BACKWARD_TO_FORWARD * forward_s
@@ -197,9 +197,9 @@ class IdleTime:
             return charges
         if self._facts.world_size > 1:
             return moved(charges, backward, excess_s / host_s(backward), Activity.COLLECTIVE)
-        if not (loop := list(filter(self.is_looped, charges))):
+        if not (loop := [one for one in charges if self.is_looped(one) or _works_in_a_hook(one)]):
             return charges
-        # The model's own backward pass keeps the GPU busy, so the idle time is the loop's first.
+        # The model's own backward pass keeps the GPU busy, so the idle time is theirs first.
         undoing_s = min(excess_s, BACKWARD_TO_FORWARD * host_s(loop))
         undoing = Charge(Site(), backward[0].stage, Activity.HOST_CODE, undoing_s, min(undoing_s, idle_s(backward)))
         rest = replace(backward[0], host_s=host_s(backward) - undoing_s, idle_s=idle_s(backward) - undoing.idle_s)
@@ -229,6 +229,11 @@ class IdleTime:
         charges = [one.part(min(1.0, tail_s / host_s(charges))) for one in charges if one.host_s]
         rest = Charge(Site("train", "end"), "train", Activity.UNKNOWN, tail_s - host_s(charges), per_epoch=True)
         return [replace(one, idle_s=one.host_s) for one in (*charges, rest) if one.host_s > 1e-9]
+
+
+def _works_in_a_hook(charge: Charge) -> bool:
+    """A sample that a hook keeps waiting to its end finds only the backward pass."""
+    return charge.cause is Activity.HOST_CODE and is_a_hook(charge.site) and not charge.waiting
 
 
 def _is_plain_work(charge: Charge) -> bool:

@@ -45,18 +45,13 @@ def _cost_s(offer: Offer) -> float:
 
 
 def make_plan(workload: Workload, offers: list[Offer]) -> list[Offer]:
-    """Best first. Fixes are dropped from the whole set, since two may gain only together."""
+    """The costliest cause first. Fixes are dropped from the whole set, since two may gain only together."""
     kept = [offer for offer in offers if offer.fix]
     for offer in sorted(kept, key=_cost_s):
         others = [other for other in kept if other is not offer]
         if steady_gain(workload, kept) < SMALLEST_GAIN * steady_gain(workload, others):
             kept = others
-    plan: list[Offer] = []
-    while kept:
-        best = max(kept, key=lambda offer: (round(gain(workload, [*plan, offer]), 2), _cost_s(offer)))
-        plan.append(best)
-        kept = [offer for offer in kept if offer is not best]
-    return plan
+    return sorted(kept, key=_cost_s, reverse=True)
 
 
 def gain(workload: Workload, offers: list[Offer]) -> float:

@@ -14,7 +14,7 @@ from gpu_callbacks.analysis.workload import Fix, Workload
 from gpu_callbacks.model.facts import Loader
 from gpu_callbacks.model.units import memory
 
-FORK_S = 0.07  # to start one worker, to let it touch its pages, and to stop it
+FORK_S = 0.04  # to start and to stop one worker
 SPAWN_S = 3.0  # a spawned worker imports torch and the user's script again
 FORKED_MIB, SPAWNED_MIB = 150.0, 700.0
 MOST_WORKERS, MOST_WORKERS_PER_CORE = 32, 8
@@ -37,8 +37,8 @@ def best_workers(fit: Evidence, stages: tuple[str, ...], other_fixes: Fix) -> Wo
     if not settings:
         return None
     best = settings[max(_fewest(settings, fit.workload), _fewest(settings, fit.workload.after(other_fixes)))]
-    # What a start costs is not measured until there are workers, so they must still gain if it is twice as much.
-    return best if fit.workload.speedup(best.fix, fixes.sooner_by(-best.start_s)) >= SMALLEST_GAIN else None
+    # What a start costs is not measured until there are workers, so they must still gain if it is three times as much.
+    return best if fit.workload.speedup(best.fix, fixes.sooner_by(-2 * best.start_s)) >= SMALLEST_GAIN else None
 
 
 def obstacle(fit: Evidence, stage: str) -> str | None:
