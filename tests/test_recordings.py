@@ -16,9 +16,9 @@ EXPECTED = {
     "pandas-rows": (["data.cpu-bound"], "__getitem__", "table.iloc", None),
     "growing-metric": (["loop.callbacks"], "after_batch", "torch.cat", 1.87),
     "three-small-causes": (
-        ["loop.host-code", "data.cpu-bound", "loop.checkpoint"],
-        "fit",
-        "classification_report",
+        ["data.cpu-bound", "loop.host-code", "loop.checkpoint"],
+        "__getitem__",
+        "Image.open",
         1.3,
     ),
     "item-and-blocking-copy": (["loop.sync"], "fit", "loss.item()", 1.27),

@@ -72,6 +72,12 @@ def test_two_fixes_that_gain_only_together_are_both_planned_and_one_that_gains_n
     assert {one.finding.id for one in plan} == {"code", "data"} and gain(workload, plan) > 5
 
 
+def test_the_costliest_cause_stays_even_if_a_later_fix_would_hide_it():
+    workload = Workload(Stage(STEPS, gpu_s=0.1, host={"data": Work(0.05, 0.02), "code": Work(0.02, 0.08)}))
+    offers = [offer(name, fixes.without(name), cost_s) for name, cost_s in (("code", 8), ("data", 20))]
+    assert make_plan(workload, offers)[0].finding.id == "data"
+
+
 def test_the_limit_allows_for_work_that_slides_into_hidden_time():
     host = {"first": Work(0, 0.01), "second": Work(0.01, 0)}
     workload = Workload(Stage(STEPS, gpu_s=0.01, host=host, serial=frozenset(host)))

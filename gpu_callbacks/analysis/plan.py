@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from gpu_callbacks.analysis.workload import Fix, Workload
 from gpu_callbacks.model.report import Finding
 
-SMALLEST_GAIN = 1.03  # that a fix must add to all the others: stack samples cannot tell less from nothing
+SMALLEST_GAIN = 1.03  # that a fix must add: stack samples cannot tell less from nothing
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,17 @@ def _cost_s(offer: Offer) -> float:
 
 
 def make_plan(workload: Workload, offers: list[Offer]) -> list[Offer]:
-    """The costliest cause first. Fixes are dropped from the whole set, since two may gain only together."""
-    kept = [offer for offer in offers if offer.fix]
-    for offer in sorted(kept, key=_cost_s):
-        others = [other for other in kept if other is not offer]
-        if steady_gain(workload, kept) < SMALLEST_GAIN * steady_gain(workload, others):
-            kept = others
-    return sorted(kept, key=_cost_s, reverse=True)
+    """The costliest cause first. A fix stays if it adds to those before it, or, with a later one, to all others."""
+    plan = sorted((offer for offer in offers if offer.fix), key=_cost_s, reverse=True)
+    for offer in plan[::-1]:
+        at = plan.index(offer)
+        if not (_adds_to(workload, offer, plan[:at]) or _adds_to(workload, offer, plan[:at] + plan[at + 1 :])):
+            del plan[at]
+    return plan
+
+
+def _adds_to(workload: Workload, offer: Offer, others: list[Offer]) -> bool:
+    return steady_gain(workload, [*others, offer]) >= SMALLEST_GAIN * steady_gain(workload, others)
 
 
 def gain(workload: Workload, offers: list[Offer]) -> float:
