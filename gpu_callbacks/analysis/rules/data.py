@@ -95,7 +95,7 @@ def loader_is_too_slow(fit: Evidence) -> Offer | None:
     at_best = fixes.at_no_cost(*LOADING, Activity.RESTART)
     explains: tuple[str, ...] = ()
     if name == "data.no-cores" and fit.loader().num_workers:  # launching is slow on full cores
-        explains, at_best = ("gpu.small-batches", "loop.sync"), fixes.together(at_best, fixes.without_waits(LAUNCHING))
+        explains, at_best = ("gpu.small-batches", "loop.sync"), fixes.together(at_best, fixes.without(*LAUNCHING))
     waited = [charge for one in parts for charge in charges[one]]
     finding = Finding(
         name,

@@ -111,7 +111,9 @@ def caches_cleared_in_the_loop(fit: Evidence) -> Offer | None:
     if not (charges := _charges(fit, Activity.CACHE)):
         return None
     fix = ["Remove the call: PyTorch reuses freed memory by itself"]
-    return _offer(fit, "loop.cache-clearing", charges, "gc.collect() or empty_cache() runs in the loop", fix)
+    offer = _offer(fit, "loop.cache-clearing", charges, "gc.collect() or empty_cache() runs in the loop", fix)
+    # After the cache is emptied, launches have to get their memory from the driver again.
+    return replace(offer, at_best=fixes.at_no_cost(Activity.CACHE, *LAUNCHING))
 
 
 @rule("loop.checkpoint")
