@@ -24,13 +24,13 @@ EXPECTED = {
     "item-and-blocking-copy": (["loop.sync"], "fit", "loss.item()", 1.27),
     "grad-scaler": (["loop.sync"], "fit", "scaler.step", 1.31),
     "recompiles": (["loop.recompiles"], "fit", "compiled(", 1.8),
-    "slow-validation-loader": (["loop.validation"], "__getitem__", "Image.open", None),
-    "19-data.io-bound-fastai-conv": (["data.io-bound"], "read_remote", "time.sleep", 2.4),
-    "34-loop.host-code-lightning-transformer": (["loop.host-code"], "score_on_host", "sum(", 2.69),
-    "42-loop.callbacks-fastai-tabular": (["loop.callbacks"], "upload_metrics", "time.sleep", 1.76),
-    "44-loop.checkpoint-fastai-conv": (["loop.checkpoint"], "save_weights", "torch.save", 1.64),
-    "46-loop.validation-loop-tabular": (["loop.validation"], None, None, 3.39),
-    "47-loop.anomaly-mode-loop-transformer": (["loop.anomaly-mode"], None, None, 3.66),
+    "slow-validation-loader": (["loop.validation"], "__getitem__", "Image.open", 1.21),
+    "19-data.io-bound-fastai-conv": (["data.io-bound"], "read_remote", "time.sleep", 2.33),
+    "34-loop.host-code-lightning-transformer": (["loop.host-code"], "score_on_host", "sum(", 2.55),
+    "42-loop.callbacks-fastai-tabular": (["loop.callbacks"], "upload_metrics", "time.sleep", 1.89),
+    "44-loop.checkpoint-fastai-conv": (["loop.checkpoint"], "save_weights", "torch.save", 1.67),
+    "46-loop.validation-loop-tabular": (["loop.validation"], None, None, 3.34),
+    "47-loop.anomaly-mode-loop-transformer": (["loop.anomaly-mode"], None, None, 3.61),
 }
 
 
