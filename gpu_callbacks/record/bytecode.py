@@ -107,10 +107,16 @@ class Bytecode:
             index -= 1
         while index > 0 and (missing > 0 or self._instructions[index].opname in _PREPARING):
             one = self._instructions[index]
-            # Both branches of a conditional expression are passed, but only one gives a value.
-            missing -= -1 if one.opname == "JUMP_FORWARD" else dis.stack_effect(one.opcode, one.arg, jump=False)
-            index -= 1
+            missing -= dis.stack_effect(one.opcode, one.arg, jump=False)
+            index = self._before(index)
         return index
+
+    def _before(self, index: int) -> int:
+        """The instruction that ran before this one. That of an `else` branch is the test, not the other branch."""
+        if not self._instructions[index - 1].opname.startswith(("JUMP_FORWARD", "RETURN")):
+            return index - 1
+        earlier, offset = enumerate(self._instructions[:index]), self._offsets[index]
+        return max((at for at, one in earlier if "JUMP" in one.opname and one.argval == offset), default=index - 1)
 
     def _call(self, call: int, scope: dict[str, Any]) -> str:
         callee = index = self._callee(call)

@@ -76,7 +76,7 @@ def _faster(speedup: float, is_a_setting: bool, wall_s: float | None) -> str:
 
 
 def _times(speedup: float) -> str:
-    return f"{speedup:.2f}×" if speedup < 1.15 else f"{speedup:.1f}×"
+    return f"{speedup:.2f}×" if speedup < 1.3 else f"{speedup:.1f}×"
 
 
 def gain(finding: Finding, report: Diagnosis) -> str | None:
