@@ -40,7 +40,7 @@ def test_every_example_runs(page, tmp_path, monkeypatch, shell):
 
         from gpu_callbacks.analysis.evidence import Evidence
 
-        run = steady_run(columns={"other_ms": 20, "gap_ms": 20})
+        run = steady_run(data_ms=20, columns={"other_ms": 20, "data_ms": 0})
         assert function(Evidence(run, run.fits[0])).finding.cost_s == pytest.approx(4, rel=0.01)
 
 

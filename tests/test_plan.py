@@ -72,6 +72,13 @@ def test_healthy_needs_a_plan_that_gains_little(ms, verdict, found):
     assert (report.verdict, [one.severity for one in report.findings]) == (verdict, found)
 
 
+@pytest.mark.parametrize("parts", range(2, 12))
+def test_rounding_never_turns_a_hidden_wait_into_lost_time(parts):
+    sites = [replace(fetching(18 / parts + line / 7), gpu_busy=True, line=line) for line in range(parts)]
+    report = report_of(columns={"data_ms": 18, "host_ms": 2}, sites=[launching(2), *sites])
+    assert (report.verdict, report.time["data"]) == ("healthy", 0)
+
+
 def test_idle_time_that_no_rule_explains_is_not_healthy():
     report = report_of(gpu_ms=20, host_ms=20, columns={"other_ms": 12, "gap_ms": 12}, samples={"gpu_util_pct": 62})
     assert report.verdict == "inconclusive" and "62%" in report.summary

@@ -23,7 +23,8 @@ def time_parts(fit: Evidence) -> dict[str, float | None]:
         if name := _part_of(charge):
             parts[name] += charge.idle_s
     # Steps that were still queued when the fit ended may take it past its end.
-    scale = min(1.0, fit.steady_s / sum(parts.values())) if sum(parts.values()) else 1.0
+    spent_s = sum(parts.values())
+    scale = fit.steady_s / spent_s if spent_s > max(fit.steady_s, 0) else 1.0
     parts = {name: seconds * scale for name, seconds in parts.items()}
     parts |= {"compute": max(0.0, fit.steady_s - sum(parts.values())), "startup": fit.startup_s}
     return {name: round(seconds, 4) for name, seconds in parts.items()}

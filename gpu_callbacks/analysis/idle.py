@@ -128,7 +128,7 @@ class IdleTime:
             lambda one: True,
         )
         return [
-            replace(one, idle_s=0.0 if self._gpu_works_during(one) else one.host_s - hidden_s)
+            replace(one, idle_s=0.0 if self._gpu_works_during(one) else max(0.0, one.host_s - hidden_s))
             for one, hidden_s in zip(charges, hidden, strict=True)
         ]
 
