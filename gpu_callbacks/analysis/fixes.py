@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from gpu_callbacks.analysis.activity import Activity
-from gpu_callbacks.analysis.charges import LAUNCHING
+from gpu_callbacks.analysis.charges import LAUNCHING, LOADING
 from gpu_callbacks.analysis.timeline import STAGES
 from gpu_callbacks.analysis.workload import Cause, Fix, Stage, Work, Workers, Workload
 
@@ -66,6 +66,15 @@ def with_workers(stage_name: str, count: int, start_s: float, cpu_share: float, 
         return replace(stage, host=host, per_epoch_s=per_epoch, workers=workers)
 
     return lambda workload: workload.changing((stage_name,), change)
+
+
+def with_a_blocking_copy(workload: Workload) -> Workload:
+    """A step that starts by waiting for the GPU keeps its own idle time, however soon its batch comes."""
+
+    def change(stage: Stage) -> Stage:
+        return replace(stage, serial=stage.serial | {cause for cause in stage.host if cause not in LOADING})
+
+    return workload.changing(("train",), change)
 
 
 def without_workers() -> Fix:

@@ -10,6 +10,7 @@ from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.plan import SMALLEST_GAIN
+from gpu_callbacks.analysis.waits import copy_blocks
 from gpu_callbacks.analysis.workload import Fix, Workload
 from gpu_callbacks.model.facts import Loader
 from gpu_callbacks.model.units import memory
@@ -96,7 +97,8 @@ def _setting(fit: Evidence, stages: tuple[str, ...], count: int) -> WorkerSettin
     # Where workers run already, their restarts are a cause of their own.
     keep = fit.framework.keeps_workers and fit.epochs > 1 and not leading.num_workers
     stages = tuple(stage for stage in stages if (fit.loader(stage).num_workers or 0) < count)
-    parts, all_starts_s = [], 0.0
+    parts: list[Fix] = [fixes.with_a_blocking_copy] if "train" in stages and copy_blocks(fit) else []
+    all_starts_s = 0.0
     for stage in stages:
         loader = fit.loader(stage)
         starts = 1 if keep or loader.persistent_workers else getattr(fit.workload, stage).passes
