@@ -25,6 +25,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "any_gpu: needs no setting of the simulator, so it also runs on a real card")
+    config.addinivalue_line("markers", "timed: its verdict comes from a live fit's times, so it needs a quiet machine")
     config.addinivalue_line("markers", "gpu: set on every test that uses the simulator")
 
 
