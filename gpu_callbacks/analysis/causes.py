@@ -51,6 +51,12 @@ def culprits(fit: Evidence, weighted: Weighted, where: Where, named_share: float
     return (unnamed + named) or [Culprit(None, locate(weighted), hottest_library(weighted), 1.0)]
 
 
+def or_else(setting: str, cure: list[str]) -> list[str]:
+    """The lines of a fix that leads with a setting, and offers a cure in its place."""
+    sentence, *code = cure
+    return [setting, f"Or {sentence[0].lower()}{sentence[1:]}", *code]
+
+
 def how_often(fit: Evidence, charges: list[Charge]) -> str:
     """As in "12 ms a step" or "1.5 s an epoch"."""
     seconds = idle_s(charges)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.calibrate import cause_of, workers_explain_the_wait
-from gpu_callbacks.analysis.causes import Culprit, how_often, mostly_per_epoch, slowing_down
+from gpu_callbacks.analysis.causes import Culprit, how_often, mostly_per_epoch, or_else, slowing_down
 from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, Charge, host_s, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.loaders import FETCHING, loader_culprits, slow_for_training, slow_stages
@@ -190,7 +190,7 @@ def _cure_and_setting(
     removed = fit.workload.speedup(fixes.without(*FETCHING, share=culprit.share, stages=stages))
     if culprit.remedy and removed >= FAR_MORE * fit.workload.speedup(setting.fix):
         return [f"{cure[0]} (up to {removed:.1f}× faster)", *cure[1:], f"Or, for the gain below: {call}"]
-    return [call, f"Or {cure[0][0].lower()}{cure[0][1:]}", *cure[1:]]
+    return or_else(call, cure)
 
 
 def _caveats(fit: Evidence, name: str, part: _Part, setting: WorkerSetting | None) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.calltree import locate
-from gpu_callbacks.analysis.causes import how_often, times_paid
+from gpu_callbacks.analysis.causes import how_often, or_else, times_paid
 from gpu_callbacks.analysis.charges import by_idle_time, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.idle import PINNED_MIB_PER_S
@@ -89,7 +89,7 @@ def copying_batches_is_slow(fit: Evidence) -> Offer | None:
     ]
     if pin:
         copy = "" if fit.framework.copies_batches else ", and x.to(device, non_blocking=True)"
-        lines = [fit.framework.loader_call(change) + copy, f"Or {lines[0][0].lower()}{lines[0][1:]}"]
+        lines = or_else(fit.framework.loader_call(change) + copy, lines)
     elif not pinned:
         lines.append("With workers, pin_memory=True speeds the copy up")
     what = f"a batch ({memory(loader.batch_mib)} of {loader.batch_dtype})" if loader.batch_mib else "a batch"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.calltree import locate
+from gpu_callbacks.analysis.causes import or_else
 from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.loaders import loader_culprits, slow_for_training, slow_stages
@@ -60,7 +61,7 @@ def _slow_loader(fit: Evidence) -> Offer | None:
         setting = best_workers(fit, ("valid",), fixes.together())
     if setting:
         call = f"For the validation loader: {fit.framework.loader_call(setting.change)}"
-        lines = [call, f"Or {lines[0][0].lower()}{lines[0][1:]}", *lines[1:], *caveats(fit, "valid", setting)]
+        lines = [*or_else(call, lines), *caveats(fit, "valid", setting)]
     work = f": {culprit.remedy.work}" if culprit.remedy else ""
     finding = Finding(
         "loop.validation",
