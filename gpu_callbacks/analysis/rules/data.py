@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
@@ -47,81 +48,108 @@ _SAMPLER = _Part(
     "It is in the sampler, which runs in the training process however many workers there are.",
     "Work out once, in the sampler's __init__, whatever does not change from one epoch to the next",
 )
-_PARTS = (
-    _DATASET,
-    _SAMPLER,
-    _Part(
-        (Activity.FEEDING,),
-        "work outside the DataLoader",
-        "It is outside the DataLoader, in the training process, where no worker takes it over.",
-    ),
-    _Part(
-        (Activity.HANDOVER,),
-        "taking batches from the workers",
-        "The training process spends it taking batches from the workers.",
-        "Have the collate function return a few large tensors, not many small ones or Python objects",
-    ),
+_FEEDING = _Part(
+    (Activity.FEEDING,),
+    "work outside the DataLoader",
+    "It is outside the DataLoader, in the training process, where no worker takes it over.",
 )
+_HANDOVER = _Part(
+    (Activity.HANDOVER,),
+    "taking batches from the workers",
+    "The training process spends it taking batches from the workers.",
+    "Have the collate function return a few large tensors, not many small ones or Python objects",
+)
+_PARTS = (_DATASET, _SAMPLER, _FEEDING, _HANDOVER)
+
+
+@dataclass(frozen=True)
+class _SlowLoader:
+    """What the evidence shows. All but `parts` and `stages` is about the part that leads."""
+
+    id: str
+    parts: list[_Part]
+    stages: tuple[str, ...]
+    shares: tuple[float, float] | None
+    culprits: list[Culprit]
+    setting: WorkerSetting | None
+    obstacle: str | None  # to more workers
+
+    @property
+    def part(self) -> _Part:
+        return self.parts[0]
+
+    @property
+    def causes(self) -> list[Activity]:
+        return [cause for part in self.parts for cause in part.causes]
 
 
 @rule("data.io-bound", "data.cpu-bound", "data.no-cores", "data.slow")
 def loader_is_too_slow(fit: Evidence) -> Offer | None:
     """Batches arrive later than the GPU needs them."""
     need_steps(fit)
-    charges = {part: fit.idle.of(*part.causes, stage="train") for part in _PARTS}
-    parts = sorted((part for part in _PARTS if _matters(fit, part, charges[part])), key=lambda p: -idle_s(charges[p]))
-    if not parts:
+    if not (parts := _slow_parts(fit)):
         return None
-    if fit.loader().num_workers and _kind(fit, parts[0], _shares(fit, parts[0]), None) == "data.no-cores":
-        parts = [_DATASET, *(part for part in parts if part is not _DATASET)]  # its workers are what fills the cores
+    slow = _examine(fit, parts)
+    finding = _finding(fit, slow)
+    fix = slow.setting.fix if slow.setting else fixes.without(*slow.causes, stages=slow.stages)
+    at_best = fixes.at_no_cost(*LOADING, Activity.RESTART)
+    if slow.id == "data.no-cores" and fit.loader().num_workers:  # launching is slow on full cores
+        at_best = fixes.together(at_best, fixes.without(*LAUNCHING))
+        return Offer(finding, fix, at_best, replaces=("gpu.small-batches", "loop.sync"))
+    return Offer(finding, fix, at_best)
+
+
+def _slow_parts(fit: Evidence) -> list[_Part]:
+    """The costliest first, unless the dataset's workers are what fills the cores."""
+    charges = {part: fit.idle.of(*part.causes, stage="train") for part in _PARTS}
+    parts = [part for part in _PARTS if _matters(fit, part, charges[part])]
+    parts.sort(key=lambda part: -idle_s(charges[part]))
+    if parts and fit.loader().num_workers and _kind(fit, parts[0], _shares(fit, parts[0]), None) == "data.no-cores":
+        return [_DATASET, *(part for part in parts if part is not _DATASET)]
+    return parts
+
+
+def _examine(fit: Evidence, parts: list[_Part]) -> _SlowLoader:
     part, stages = parts[0], slow_stages(fit)
-    setting = _worthwhile_workers(fit, stages) if part is _DATASET else None
+    setting = blocked = None
+    if part is _DATASET:
+        setting = _worthwhile_workers(fit, stages)
+        blocked = next(filter(None, (obstacle(fit, stage) for stage in stages)), None)
     shares = _shares(fit, part)
     name = _kind(fit, part, shares, setting)
-    blocked = next(filter(None, (obstacle(fit, stage) for stage in stages)), None) if part is _DATASET else None
     if blocked or name in ("data.no-cores", "data.slow"):
         setting = None
-    found = loader_culprits(fit, part.causes, "train")
-    cure = found[0].cure or [part.cure or _GENERIC_CURES[name]]
-    if part.causes == (Activity.FEEDING,) and name == "data.cpu-bound":
-        cure = found[0].cure or [fit.framework.feeding_cure]
-    lines = _cure_and_setting(fit, found[0], cure, setting, stages)
-    lines += [line for other in found[1:] for line in other.also(part.name)]
-    lines += [line for other in parts[1:] for line in _also(fit, other)]
-    lines += [blocked] if blocked else _caveats(fit, name, part, setting)
+    return _SlowLoader(name, parts, stages, shares, loader_culprits(fit, part.causes, "train"), setting, blocked)
 
-    causes = [cause for one in parts for cause in one.causes]
-    removal = fixes.without(*causes, stages=stages)
-    at_best = fixes.at_no_cost(*LOADING, Activity.RESTART)
-    explains: tuple[str, ...] = ()
-    if name == "data.no-cores" and fit.loader().num_workers:  # launching is slow on full cores
-        explains, at_best = ("gpu.small-batches", "loop.sync"), fixes.together(at_best, fixes.without(*LAUNCHING))
-    waited = [charge for one in parts for charge in charges[one]]
-    finding = Finding(
-        name,
-        _title(fit, name, found[0]),
-        " ".join(_detail(fit, name, part, waited, shares, found[0])),
-        "\n".join(lines),
-        evidence={
-            "wait_ms": per_step_ms(fit, idle_s(waited)),
-            "loader_cpu_pct": known(100 * shares[0]) if shares else None,
-            "loader_runqueue_pct": known(100 * shares[1]) if shares else None,
-            "num_workers": fit.loader().num_workers,
-            "cores": fit.cores,
-            "library": found[0].library,
-            "work": found[0].remedy.name if found[0].remedy else None,
-            **({"cold_first_epoch": True} if name == "data.io-bound" and _cold_epoch(fit) else {}),
-        },
-        location=found[0].location,
-        change=setting.change if setting else {},
-        cost_s=sum(idle_s(fit.idle.of(*causes, stage=stage)) for stage in stages),
+
+def _finding(fit: Evidence, slow: _SlowLoader) -> Finding:
+    culprit, waited = slow.culprits[0], fit.idle.of(*slow.causes, stage="train")
+    evidence: dict[str, Any] = {
+        "wait_ms": per_step_ms(fit, idle_s(waited)),
+        "loader_cpu_pct": known(100 * slow.shares[0]) if slow.shares else None,
+        "loader_runqueue_pct": known(100 * slow.shares[1]) if slow.shares else None,
+        "num_workers": fit.loader().num_workers,
+        "cores": fit.cores,
+        "library": culprit.library,
+        "work": culprit.remedy.name if culprit.remedy else None,
+    }
+    if slow.id == "data.io-bound" and _cold_epoch(fit):
+        evidence["cold_first_epoch"] = True
+    return Finding(
+        slow.id,
+        _title(fit, slow.id, culprit),
+        " ".join(_detail(fit, slow, waited)),
+        "\n".join(_advice(fit, slow)),
+        evidence=evidence,
+        location=culprit.location,
+        change=slow.setting.change if slow.setting else {},
+        cost_s=sum(idle_s(fit.idle.of(*slow.causes, stage=stage)) for stage in slow.stages),
     )
-    return Offer(finding, setting.fix if setting else removal, at_best, replaces=explains)
 
 
 def _matters(fit: Evidence, part: _Part, charges: list[Charge]) -> bool:
     """Waiting for workers that the queue hid is no work of the host's, and taking batches from them is unavoidable."""
-    if part.causes == (Activity.HANDOVER,):
+    if part is _HANDOVER:
         return noticeable(fit, idle_s(charges) - 2 * fixes.RECEIVE_S * len(fit.train))
     if part is _DATASET:
         return slow_for_training(fit)
@@ -165,7 +193,7 @@ def _kind(fit: Evidence, part: _Part, shares: tuple[float, float] | None, settin
     # Time that a cgroup's quota takes away shows neither as computing nor as queueing.
     at_quota = full and cores is not None and fetchers * cpu >= cores / 2
     if cpu + queued < 0.5 and not at_quota:
-        return "data.slow" if part.causes == (Activity.HANDOVER,) else "data.io-bound"
+        return "data.slow" if part is _HANDOVER else "data.io-bound"
     crowded = queued >= QUEUED_SHARE and full is not False
     no_core_left = full or (cores is not None and fetchers >= cores)
     if part is _DATASET:
@@ -173,29 +201,45 @@ def _kind(fit: Evidence, part: _Part, shares: tuple[float, float] | None, settin
     return "data.no-cores" if crowded and part is not _SAMPLER else "data.cpu-bound"
 
 
+def _advice(fit: Evidence, slow: _SlowLoader) -> list[str]:
+    leading, *others = slow.culprits
+    lines = leading.cure or [_general_cure(fit, slow)]
+    if slow.setting:
+        lines = _with_workers(fit, slow, slow.setting, lines)
+    lines += [line for culprit in others for line in culprit.also(slow.part.name)]
+    lines += [line for part in slow.parts[1:] for line in _also(fit, part)]
+    return lines + ([slow.obstacle] if slow.obstacle else _caveats(fit, slow))
+
+
+def _general_cure(fit: Evidence, slow: _SlowLoader) -> str:
+    """Moving work out of the training process cures only work that computes there, with cores to spare."""
+    if slow.part is _FEEDING and slow.id != "data.cpu-bound":
+        return _GENERIC_CURES[slow.id]
+    return _cure_of(fit, slow.part) or _GENERIC_CURES[slow.id]
+
+
+def _cure_of(fit: Evidence, part: _Part) -> str:
+    return fit.framework.feeding_cure if part is _FEEDING else part.cure
+
+
 def _also(fit: Evidence, part: _Part) -> list[str]:
-    culprit = loader_culprits(fit, part.causes, "train")[0]
-    generic = fit.framework.feeding_cure if part.causes == (Activity.FEEDING,) else part.cure
-    return culprit.also(part.name) + ([generic] if generic and not culprit.remedy else [])
+    culprit, cure = loader_culprits(fit, part.causes, "train")[0], _cure_of(fit, part)
+    return culprit.also(part.name) + ([cure] if cure and not culprit.remedy else [])
 
 
-def _cure_and_setting(
-    fit: Evidence, culprit: Culprit, cure: list[str], setting: WorkerSetting | None, stages: tuple[str, ...]
-) -> list[str]:
-    if not setting:
-        return cure
-    call = fit.framework.loader_call(setting.change)
+def _with_workers(fit: Evidence, slow: _SlowLoader, setting: WorkerSetting, cure: list[str]) -> list[str]:
+    call, culprit = fit.framework.loader_call(setting.change), slow.culprits[0]
     if "valid" in setting.stages and not fit.framework.one_call_makes_both_loaders:
         call += ", for the validation loader too"
-    removed = fit.workload.speedup(fixes.without(*FETCHING, share=culprit.share, stages=stages))
+    removed = fit.workload.speedup(fixes.without(*FETCHING, share=culprit.share, stages=slow.stages))
     if culprit.remedy and removed >= FAR_MORE * fit.workload.speedup(setting.fix):
         return [f"{cure[0]} (up to {removed:.1f}× faster)", *cure[1:], f"Or, for the gain below: {call}"]
     return or_else(call, cure)
 
 
-def _caveats(fit: Evidence, name: str, part: _Part, setting: WorkerSetting | None) -> list[str]:
-    notes = caveats(fit, "train", setting) if part is _DATASET else []
-    if name == "data.no-cores" and fit.cores and (fit.loader().num_workers or 0) > fit.cores:
+def _caveats(fit: Evidence, slow: _SlowLoader) -> list[str]:
+    notes = caveats(fit, "train", slow.setting) if slow.part is _DATASET else []
+    if slow.id == "data.no-cores" and fit.cores and (fit.loader().num_workers or 0) > fit.cores:
         workers = count(max(1, round(fit.cores)), "worker")
         notes.append(f"Keep to about {workers}, and set OMP_NUM_THREADS=1 so that each uses one core")
     return notes
@@ -212,9 +256,8 @@ def _title(fit: Evidence, name: str, culprit: Culprit) -> str:
     }[name]
 
 
-def _detail(
-    fit: Evidence, name: str, part: _Part, waited: list[Charge], shares: tuple[float, float] | None, culprit: Culprit
-) -> list[str]:
+def _detail(fit: Evidence, slow: _SlowLoader, waited: list[Charge]) -> list[str]:
+    name, part, shares, culprit = slow.id, slow.part, slow.shares, slow.culprits[0]
     sentences = [f"It waits {how_often(fit, waited)}." if idle_s(waited) else "Other causes hide this wait for now."]
     if part.why_no_workers:
         sentences.append(part.why_no_workers)
