@@ -59,18 +59,10 @@ def _stage(timeline: Timeline, idle: IdleTime, name: str) -> Stage:
     within_rows = [one for one in charges if one.site.phase != "end"]
     copy_s = idle.unblocked_copy_s[name]
     gpu_s = max(0.0, float(rows.seconds.sum()) - idle_s(within_rows) - copy_s)
-    per_epoch: defaultdict[Cause, float] = defaultdict(float)
-    launched: defaultdict[Cause, float] = defaultdict(float)
-    for one in charges:
-        if one.cause not in LOADING or timeline.loader(name).holds_cuda:  # batch transforms are where they belong
-            launched[cause_of(one)] += one.gpu_s / steps
-        if one.per_epoch and not one.once:
-            per_epoch[cause_of(one)] += one.idle_s
     each_step = [one for one in charges if not (one.per_epoch or one.once)]
-    for_workers = [one for one in each_step if one.cause is Activity.WORKERS]
-    starved = idle_s(for_workers) > STARVED_SHARE * rows.seconds.sum()
-    starved = starved and workers_explain_the_wait(timeline, idle, name)
-    if starved:
+    starved_s = None
+    if _workers_set_the_pace(timeline, idle, name, each_step):
+        starved_s = gpu_s + copy_s + idle_s(each_step)
         each_step = [one for one in each_step if one.cause is not Activity.WORKERS]
     host = _hidden_by_own_work(_host_work(each_step, steps), (gpu_s + copy_s) / steps)
     serial: set[Cause] = {Activity.COPY, *(LOADING if timeline.framework.reads_back_every_step else ())}
@@ -83,14 +75,36 @@ def _stage(timeline: Timeline, idle: IdleTime, name: str) -> Stage:
         gpu_s=gpu_s / steps,
         copy_s=copy_s / steps,
         host=host,
-        launched_s=launched,
+        launched_s=_launched_s(charges, steps, timeline.loader(name).holds_cuda),
         serial=frozenset(serial),
-        per_epoch_s=per_epoch,
+        per_epoch_s=_per_epoch_s(charges),
         cores=timeline.cores or inf,
         host_threads=min(timeline.facts.model.threads or 1, timeline.cores or 1) if timeline.on_cpu else 1,
     )
-    measured_s = gpu_s + copy_s + idle_s(each_step) + idle_s(for_workers)
-    return _with_workers(timeline, name, stage, measured_s if starved else None)
+    return _with_workers(timeline, name, stage, starved_s)
+
+
+def _workers_set_the_pace(timeline: Timeline, idle: IdleTime, name: str, each_step: list[Charge]) -> bool:
+    waited_s = idle_s(one for one in each_step if one.cause is Activity.WORKERS)
+    is_starved = waited_s > STARVED_SHARE * float(timeline.of_stage(name).seconds.sum())
+    return is_starved and workers_explain_the_wait(timeline, idle, name)
+
+
+def _launched_s(charges: list[Charge], steps: int, dataset_uses_gpu: bool) -> dict[Cause, float]:
+    """The GPU's time in a step that would go with each cause. A loader's batch transforms belong there, and stay."""
+    launched: defaultdict[Cause, float] = defaultdict(float)
+    for one in charges:
+        if one.cause not in LOADING or dataset_uses_gpu:
+            launched[cause_of(one)] += one.gpu_s / steps
+    return launched
+
+
+def _per_epoch_s(charges: list[Charge]) -> dict[Cause, float]:
+    per_epoch: defaultdict[Cause, float] = defaultdict(float)
+    for one in charges:
+        if one.per_epoch and not one.once:
+            per_epoch[cause_of(one)] += one.idle_s
+    return per_epoch
 
 
 def _host_work(charges: list[Charge], steps: int) -> dict[Cause, Work]:
