@@ -135,13 +135,17 @@ def _workers_that_fit_shared_memory(fit: Evidence, loader: Loader) -> float:
     return ROOM_TO_TAKE * free_mib / fit.facts.local_ranks // _queued_mib(loader)
 
 
+def workers_that_fit(fit: Evidence, loader: Loader) -> float:
+    """The most that memory has room for, and that would not repeat a stream."""
+    limits = [MOST_WORKERS, 1 if loader.unsharded else _workers_that_fit_shared_memory(fit, loader)]
+    if free_mib := fit.facts.machine.ram_free_mib:
+        each_mib = (FORKED_MIB if loader.start_method in ("fork", None) else SPAWNED_MIB) + _queued_mib(loader)
+        limits.append((loader.num_workers or 0) + ROOM_TO_TAKE * free_mib / fit.facts.local_ranks / each_mib)
+    return min(limits)
+
+
 def _most_workers(fit: Evidence, stages: tuple[str, ...]) -> int:
     cores = fit.cores or 1
     busy_share = sum(fit.loader_shares(stages[0]) or (1.0,))
-    limits = [MOST_WORKERS, MOST_WORKERS_PER_CORE * cores, math.ceil(cores / max(busy_share, 0.01) - 0.25)]
-    for loader in map(fit.loader, stages):
-        limits.append(1 if loader.unsharded else _workers_that_fit_shared_memory(fit, loader))
-        if free_mib := fit.facts.machine.ram_free_mib:
-            each_mib = (FORKED_MIB if loader.start_method in ("fork", None) else SPAWNED_MIB) + _queued_mib(loader)
-            limits.append((loader.num_workers or 0) + ROOM_TO_TAKE * free_mib / fit.facts.local_ranks / each_mib)
-    return max(1, int(min(limits)))
+    useful = min(MOST_WORKERS_PER_CORE * cores, math.ceil(cores / max(busy_share, 0.01) - 0.25))
+    return max(1, int(min(useful, *(workers_that_fit(fit, fit.loader(stage)) for stage in stages))))

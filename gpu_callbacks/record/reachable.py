@@ -77,7 +77,7 @@ def _package_of(value: Any) -> str:
     return package_of(str(type(value).__module__))
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return "-packages" + os.sep in file or os.path.normcase(file).startswith(_STDLIB) or file.startswith("<frozen")
 
 
@@ -89,7 +89,7 @@ def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def _words_in(function: FunctionType) -> frozenset[str]:
-    if _is_installed(function.__code__.co_filename):
+    if is_installed(function.__code__.co_filename):
         return frozenset()
     codes = list(_with_inner_code(function.__code__))
     strings = [constant for code in codes for constant in code.co_consts if type(constant) is str]
@@ -155,7 +155,7 @@ class Walk:
             return self._in_object(Reached(value.__self__, is_used, words), value.__func__)
         if type(value) is ModuleType:
             file = vars(value).get("__file__")
-            is_users = type(file) is str and not _is_installed(file)
+            is_users = type(file) is str and not is_installed(file)
             return [Reached(vars(value)[word], True, words) for word in words & vars(value).keys()] if is_users else []
         inside = self._in_container(reached)
         if type(value) in (list, tuple, dict) or _package_of(value) in _UNOPENED_PACKAGES:

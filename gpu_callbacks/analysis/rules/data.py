@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpu_callbacks.analysis import fixes
@@ -97,6 +97,12 @@ def loader_is_too_slow(fit: Evidence) -> Offer | None:
         at_best = fixes.together(at_best, fixes.without(*LAUNCHING))
         return Offer(finding, fix, at_best, replaces=("gpu.small-batches", "loop.sync"))
     return Offer(finding, fix, at_best)
+
+
+def slow_loading_without_a_setting(fit: Evidence) -> Finding | None:
+    """The slow line and its cure, for `tune`, which has measured what workers can do."""
+    parts = _slow_parts(fit) if fit.has_steps else []
+    return _finding(fit, replace(_examine(fit, parts), setting=None)) if parts else None
 
 
 def _slow_parts(fit: Evidence) -> list[_Part]:
