@@ -55,7 +55,7 @@ def check() -> Report:
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("fastai", "lightning"):
+    if name in ("fastai", "lightning", "transformers"):
         return import_module(f"{__name__}.{name}")
     if name in _IMPORTED_ON_USE:
         return getattr(import_module(f"{__name__}.{_IMPORTED_ON_USE[name]}"), name)

@@ -15,6 +15,7 @@ from gpu_callbacks.adapters.base import Adapter
 from gpu_callbacks.adapters.fastai import FastaiAdapter
 from gpu_callbacks.adapters.lightning import LENT_BY_TRAINER, LIGHTNINGS, LightningAdapter, chose_accelerator
 from gpu_callbacks.adapters.loop import LoopAdapter
+from gpu_callbacks.adapters.transformers import CALLBACK_MODULE, TransformersAdapter
 from gpu_callbacks.adapters.uncompiled import hide_from_compiler, uncompiled
 from gpu_callbacks.live.history import History
 from gpu_callbacks.live.settings import checked
@@ -28,18 +29,21 @@ if TYPE_CHECKING:
     from gpu_callbacks.live.run import Run
     from gpu_callbacks.render.report import Report
 
-ADAPTERS: tuple[type[Adapter], ...] = (FastaiAdapter, LightningAdapter, LoopAdapter)
+ADAPTERS: tuple[type[Adapter], ...] = (FastaiAdapter, LightningAdapter, TransformersAdapter, LoopAdapter)
 Self = TypeVar("Self", bound="GPUDiag")
 Batches = TypeVar("Batches", bound=Iterable[Any])
 A = TypeVar("A", bound=Adapter)
 
 
 class GPUDiag:
-    """Pass it to fastai as `cbs=`, to Lightning in `callbacks=`, or use it in a `with` around a plain loop."""
+    """Pass it to fastai as `cbs=`, to Lightning or Hugging Face in `callbacks=`, or put a `with` around a loop."""
 
     def __new__(cls: type[Self], *args: Any, **kwargs: Any) -> Self:
         # Each Lightning package accepts only instances of its own Callback.
-        loaded = (sys.modules[name].Callback for name in LIGHTNINGS if hasattr(sys.modules.get(name), "Callback"))
+        loaded = [sys.modules[name].Callback for name in LIGHTNINGS if hasattr(sys.modules.get(name), "Callback")]
+        # Hugging Face's has any hook that a later release adds.
+        if hasattr(sys.modules.get(CALLBACK_MODULE), "TrainerCallback"):
+            loaded.append(sys.modules[CALLBACK_MODULE].TrainerCallback)
         missing = tuple(base for base in loaded if not issubclass(cls, base))
         return object.__new__(_with_bases(cast(type, cls), missing) if missing else cls)
 
@@ -59,7 +63,7 @@ class GPUDiag:
             out: A run folder, or a flat CSV if the name ends in `.csv`, written as training goes.
             on_cpu: What to do before the first batch if training would not use the GPU.
             verbose: Print the opening line, the early diagnosis and the closing report.
-            log: Add figures to fastai's epoch table and to Lightning's logger.
+            log: Add figures to fastai's epoch table, to Lightning's logger and to a Hugging Face trainer's logs.
             ignore: Finding ids or families to leave out.
             interval: Seconds between samples of the GPU and the host. By default 0.2, rising to 0.5 in a long fit.
         """

@@ -7,7 +7,7 @@ from enum import Enum
 
 from gpu_callbacks.analysis.frameworks import Framework
 from gpu_callbacks.model.facts import Fit, Line, Site
-from gpu_callbacks.model.packages import FRAMEWORKS, package_of
+from gpu_callbacks.model.packages import is_a_frameworks, package_of
 
 
 class Activity(Enum):
@@ -93,7 +93,7 @@ def lines_of(site: Site) -> list[Line]:
 
 def library_of(site: Site) -> str | None:
     """The function that the user's line called, or with no such line, the first that is not the framework's."""
-    others = [name for name in site.below if package_of(name) not in (*FRAMEWORKS, *_STANDS_BETWEEN)]
+    others = [name for name in site.below if not (is_a_frameworks(name) or package_of(name) in _STANDS_BETWEEN)]
     foreign = [name for name in others if not name.startswith("torch.utils.data.") and "<" not in name]
     if site.library or foreign:
         return site.library or foreign[0]
@@ -217,7 +217,7 @@ class Activities:
             return True
         if calls_a_module(site):
             return False
-        packages = {package_of(name) for name in site.below} - {*FRAMEWORKS, *_STANDS_BETWEEN}
+        packages = {package_of(name) for name in site.below if not is_a_frameworks(name)} - set(_STANDS_BETWEEN)
         in_a_model = any(name.startswith(_IN_A_MODULE) for name in site.above)
         return bool(packages - set(_LAUNCHERS if in_a_model else ("torch", "einops", "triton")))
 
@@ -249,7 +249,7 @@ class Activities:
 
     def _may_touch_tensors(self, site: Site) -> bool:
         package = package_of(site.below[-1])
-        known = package in (*FRAMEWORKS, *_LAUNCHERS) or package.startswith("torch")
+        known = is_a_frameworks(site.below[-1]) or package in _LAUNCHERS or package.startswith("torch")
         return known or site.call in (*_READS_BACK, *_MAY_READ_BACK)
 
     def _reads_back(self, site: Site) -> bool:

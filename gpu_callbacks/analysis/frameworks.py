@@ -17,6 +17,8 @@ class Framework:
     package: str = ""  # to import from
     keeps_workers: bool = True  # persistent_workers works
     one_call_makes_both_loaders: bool = False
+    one_batch_size_for_both: bool = False
+    gpus_per_batch: int = 1  # its setting of the batch size is for each of these
     no_workers_on: tuple[str, ...] = ()  # systems where it turns workers off
     no_workers_in_notebooks_on: tuple[str, ...] = ()
     loader_uses_gpu: bool = False
@@ -32,7 +34,7 @@ class Framework:
     less_validation: str = "Validate on a part of the set while training, under torch.no_grad(), and on all at the end"
     no_anomaly_mode: str = ""
     callback_cures: Mapping[str, str] = field(default_factory=dict)  # by the end of the callback's name
-    checkpoint_callback: str = ""
+    checkpoint_callback: str | None = ""  # None where the framework saves outside any callback
     save_each_epoch: str = ""
     save_every_n_epochs: str = ""
     several_gpus: str = "Wrap the model in DistributedDataParallel, and run torchrun --nproc-per-node={gpus} train.py"
@@ -40,6 +42,8 @@ class Framework:
     select_device: str = 'model.to("{device}"), and in the loop x, y = x.to("{device}"), y.to("{device}")'
 
     def spelled(self, change: Mapping[str, Any]) -> str:
+        if "batch_size" in change:
+            change = {**change, "batch_size": max(1, change["batch_size"] // self.gpus_per_batch)}
         return ", ".join(f"{self.setting_names.get(name, name)}={value}" for name, value in change.items())
 
     def loader_call(self, change: Mapping[str, Any]) -> str:
@@ -50,6 +54,7 @@ PLAIN = Framework()
 FASTAI = Framework(
     keeps_workers=False,
     one_call_makes_both_loaders=True,
+    one_batch_size_for_both=True,
     no_workers_on=("Darwin",),
     no_workers_in_notebooks_on=("Windows",),
     loader_uses_gpu=True,
@@ -126,6 +131,54 @@ LIGHTNING = Framework(
     ),
     select_device='Trainer(accelerator="gpu")',
 )
+TRANSFORMERS = Framework(
+    package="transformers",
+    one_call_makes_both_loaders=True,
+    feeding_cure="Move it into the dataset or the data_collator, where workers do it ahead of time",
+    copies_batches=True,
+    own_callbacks=("DefaultFlowCallback",),
+    setting_names={
+        "batch_size": "per_device_train_batch_size",
+        "num_workers": "dataloader_num_workers",
+        "persistent_workers": "dataloader_persistent_workers",
+        "pin_memory": "dataloader_pin_memory",
+        "prefetch_factor": "dataloader_prefetch_factor",
+    },
+    loader="TrainingArguments(..., {settings})",
+    accumulation="gradient_accumulation_steps={factor}",
+    bf16="TrainingArguments(..., bf16=True)",
+    fp16="TrainingArguments(..., fp16=True)",
+    less_validation=(
+        "Evaluate less often, with a larger eval_steps=, or give Trainer a part of the set as eval_dataset=. "
+        "The metrics of a part are noisier"
+    ),
+    callback_cures={
+        "ProgressCallback": "Log less often, or draw no bar: TrainingArguments(..., disable_tqdm=True)",
+        **dict.fromkeys(
+            ("TensorBoardCallback", "WandbCallback", "MLflowCallback", "PrinterCallback"),
+            "Log less often: raise logging_steps= in TrainingArguments(...)",
+        ),
+    },
+    checkpoint_callback=None,
+    save_each_epoch=(
+        "Save once an epoch:\n"
+        'TrainingArguments(..., save_strategy="epoch")  # with load_best_model_at_end, eval_strategy="epoch" too'
+    ),
+    save_every_n_epochs=(
+        "If you never resume, leave out the optimiser's state, which is two thirds of a checkpoint with AdamW:\n"
+        "TrainingArguments(..., save_only_model=True)\n"
+        "If the last weights will do, save only those:\n"
+        'TrainingArguments(..., save_strategy="no", load_best_model_at_end=False)\n'
+        "trainer.save_model()  # after trainer.train()"
+    ),
+    several_gpus="Start the same script with torchrun --nproc-per-node={gpus} train.py",
+    several_gpus_in_notebook=(
+        "Make the model and the Trainer in a function train. Restart the kernel, and before anything uses the GPU run\n"
+        "import accelerate\n"
+        "accelerate.notebook_launcher(train, num_processes={gpus})"
+    ),
+    select_device="TrainingArguments(..., use_cpu=False), and no --cpu for accelerate launch",
+)
 UNKNOWN = Framework(several_gpus="Use the framework's data parallelism, or rent fewer GPUs")
 SEEN_FROM_OUTSIDE = replace(
     UNKNOWN,
@@ -136,6 +189,7 @@ _BY_SOURCE = {
     "loop": PLAIN,
     "fastai": FASTAI,
     "lightning": LIGHTNING,
+    "transformers": TRANSFORMERS,
     "nvidia-smi": SEEN_FROM_OUTSIDE,
     "watch": SEEN_FROM_OUTSIDE,
 }
@@ -143,6 +197,8 @@ _BY_SOURCE = {
 
 def framework_of(fit: Fit) -> Framework:
     framework = _BY_SOURCE.get(fit.framework or fit.source, UNKNOWN)
+    if fit.gpus_per_batch > 1:
+        framework = replace(framework, gpus_per_batch=fit.gpus_per_batch)
     # A Trainer refuses the callbacks of the other Lightning package.
     if any(name.startswith("pytorch_lightning.") for site in fit.sites for name in site.above + site.below):
         return replace(framework, package="pytorch_lightning")

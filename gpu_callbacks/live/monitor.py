@@ -51,6 +51,7 @@ class Monitor:
         top: FrameType | None = None,
         user_file: str | None = None,
         stage: Callable[[], str] | None = None,
+        is_retry: bool = False,
     ) -> None:
         self._settings, self._history, self._pid = settings, history, os.getpid()
         ignore = [*settings.ignore, "cpu"] if settings.on_cpu == "ignore" else list(settings.ignore)
@@ -63,7 +64,7 @@ class Monitor:
         self.cleanups: list[Callable[[], object]] = []  # run as the fit ends, last first
         self._is_idle: Callable[[], bool] = lambda: False
         self._is_abandoned: Callable[[], bool] = lambda: False
-        self._started = self._greeted = False
+        self._started, self._greeted = False, is_retry
         self._passes: dict[str, Pass] = {}
         self._finishing = threading.Lock()
         self._exchange: Exchange | None = None
@@ -134,7 +135,8 @@ class Monitor:
             self._greeted = True
             with contained(self.fit.faults, "printing"):
                 line = opening_text(self.fit, describe_model(model, self.fit.model))
-                console.say(f"\n{line}" if self.fit.source == "lightning" else line)  # below its progress bar
+                has_drawn_a_bar = self.fit.source in ("lightning", "transformers")
+                console.say(f"\n{line}" if has_drawn_a_bar else line)
 
     # The events. Where `stage` is left out, it is that of the innermost pass: validation may run in mid-epoch.
 
@@ -216,7 +218,8 @@ class Monitor:
         if self._is_idle():
             self.finish()
 
-    def finish(self, error: BaseException | None = None) -> None:
+    def finish(self, error: BaseException | None = None, will_retry: bool = False) -> None:
+        """`will_retry`: the framework is about to begin the fit again, so no report is shown."""
         if os.getpid() != self._pid or not self._finishing.acquire(blocking=False):
             return
         self._passes = {}
@@ -229,7 +232,8 @@ class Monitor:
         self._stop_recording(error)
         self._gather_and_save(error)
         self._history.forget_results()
-        self._show_report(error)
+        if not will_retry:
+            self._show_report(error)
         if self._exchange and isinstance(error, Exception):
             self._exchange.leave_after_failure()
 

@@ -157,7 +157,7 @@ class Fit:
     world_size: int = 1
     local_ranks: int = 1
     own_cores: bool = False  # `machine.cores` are this rank's alone
-    source: str = "loop"  # fastai, lightning, loop, csv, nvidia-smi, watch or check
+    source: str = "loop"  # fastai, lightning, transformers, loop, csv, nvidia-smi, watch or check
     framework: str | None = None  # of the fit that a flat CSV was written from
     callback: str | None = None  # the same for all fits of one callback
     started: float | None = None  # Unix time
@@ -167,6 +167,8 @@ class Fit:
     device: str | None = None
     gpu: int | None = None  # `Gpu.index` of that device
     planned_steps: int | None = None
+    accumulation: int = 1  # batches to an update, where the framework says so
+    gpus_per_batch: int = 1  # over which DataParallel splits each batch
     util_before_pct: float | None = None  # with this process idle and another one on the card
     peak_allocated_mib: float | None = None
     ignore: list[str] = field(default_factory=list)

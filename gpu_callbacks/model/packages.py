@@ -5,6 +5,15 @@ FRAMEWORKS = (
     *("fastai", "fastcore", "fastprogress", "fasttransform", "plum", "accelerate", "gpu_callbacks"),
     *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"),
 )
+# These packages also hold models and tokenizers, so only some of their modules are a framework.
+_TRAINERS = (
+    *("transformers.trainer", "transformers.training_args", "transformers.utils."),
+    *("trl.trainer.", "sentence_transformers.trainer."),
+)
+
+
+def is_a_frameworks(function: str) -> bool:
+    return package_of(function) in FRAMEWORKS or function.startswith(_TRAINERS)
 
 
 def package_of(name: str) -> str:

@@ -20,7 +20,7 @@ _SERVICES = {  # Kaggle's image is built on Colab's, so it comes first
     "Colab": ("COLAB_RELEASE_TAG", "COLAB_GPU"),
     "SageMaker": ("SAGEMAKER_APP_TYPE", "SAGEMAKER_INTERNAL_IMAGE_URI", "SM_CURRENT_HOST", "SM_TRAINING_ENV"),
 }
-_PACKAGES = ("torch", "torchvision", "torchaudio", "fastai", "lightning", "pytorch_lightning", "numpy")
+_PACKAGES = ("torch", "torchvision", "torchaudio", "fastai", "lightning", "pytorch_lightning", "transformers", "numpy")
 _DRIVER_PROBE = """
 import ctypes, sys
 cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

@@ -91,7 +91,7 @@ def steps_too_small(fit: Evidence) -> Offer | None:
     if not costly(fit, idle_s(launching)) or fit.workload.after(_only_launching(fit)).busy_pct() >= LAUNCH_BOUND_PCT:
         return None
     size = fit.loader().batch_size or known(fit.steps.batch_size.max())
-    stages = STAGES if fit.framework.one_call_makes_both_loaders else ("train",)
+    stages = STAGES if fit.framework.one_batch_size_for_both else ("train",)
     factor = _best_factor(fit, stages) if size and not _host_work_grows_with_the_batch(fit) else None
     change, fix = {}, fixes.without(*LAUNCHING)
     advice = "No larger batch is known to fit and to help. torch.compile(model) launches fewer kernels"

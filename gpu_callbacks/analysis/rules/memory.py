@@ -112,7 +112,8 @@ def why_memory_ran_out(fit: Evidence) -> Finding | None:
     change = {}
     if cause == "batch" and (size := fit.loader().batch_size) and size > 1:
         change = {"batch_size": _smaller_batch(size, wanted, total - held)}
-        keep = fit.framework.accumulation.format(samples=size, factor=size // change["batch_size"])
+        factor = fit.facts.accumulation * (size // change["batch_size"])
+        keep = fit.framework.accumulation.format(samples=size, factor=factor)
         fix = f"Try {fit.framework.spelled(change)}, with {keep} to keep the effective batch"
     asked = f"PyTorch asked for {memory(wanted)} more" if wanted else "An allocation failed"
     evidence = {

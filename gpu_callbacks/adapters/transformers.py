@@ -1,0 +1,249 @@
+"""Hugging Face's `Trainer`. Its callbacks see no batch and no exception, so a fit wraps the trainer's own methods."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from gpu_callbacks.adapters.base import STEPS, Adapter, guarded
+from gpu_callbacks.adapters.lightning import LOG_AT_MOST_EVERY_S
+from gpu_callbacks.adapters.patch import Patch
+
+if TYPE_CHECKING:
+    from gpu_callbacks.live.monitor import Monitor
+
+CALLBACK_MODULE = "transformers.trainer_callback"
+
+
+class TransformersAdapter(Adapter):
+    source = "transformers"
+    # A Trainer calls every hook on every callback, so those that we have no use for must exist too.
+    hooks = (
+        *("on_train_begin", "on_epoch_end", "on_substep_end", "on_step_end", "on_prediction_step"),
+        *("on_init_end", "on_epoch_begin", "on_step_begin", "on_pre_optimizer_step", "on_optimizer_step"),
+        *("on_evaluate", "on_predict", "on_save", "on_log", "on_push_begin", "on_train_end"),
+    )
+    _epoch = 0
+    _in_epoch = _evaluating = _will_retry = False
+    _logged_s = 0.0
+
+    def serves(self, first_argument: Any) -> bool:
+        return hasattr(first_argument, "per_device_train_batch_size")
+
+    def _unused(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    on_init_end = on_epoch_begin = on_step_begin = on_pre_optimizer_step = on_optimizer_step = _unused
+    on_evaluate = on_predict = on_save = on_log = on_push_begin = on_train_end = _unused
+
+    # The fit
+
+    @guarded(STEPS)
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        frame = _training_frame()
+        trainer = frame.f_locals["self"]
+        monitor = self.begin(
+            callbacks=trainer.callback_handler.callbacks,
+            top=frame,
+            stage=lambda: "valid" if self._evaluating else "train",
+            is_retry=self._will_retry,
+        )
+        self._epoch, self._logged_s = int(state.epoch or 0), 0.0
+        self._in_epoch = self._evaluating = self._will_retry = False
+        fit = monitor.fit
+        fit.accumulation, fit.gpus_per_batch = args.gradient_accumulation_steps, max(1, args.n_gpu)
+        fit.planned_steps = (state.max_steps - state.global_step) * args.gradient_accumulation_steps
+        if args.bf16 or args.fp16 or trainer.accelerator.mixed_precision != "no":
+            fit.model.reduced_precision = True
+        monitor.start(_device_of(trainer), chose_cpu=args.use_cpu, asked_before=True)
+        self._wrap_methods(trainer, monitor)
+
+    def _wrap_methods(self, trainer: Any, monitor: Monitor) -> None:
+        wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
+            (trainer.callback_handler, "on_train_end", self._end_training),
+            (trainer, "get_batch_samples", partial(self._get_batches, trainer)),
+            (trainer, "training_step", partial(self._run_step, "train")),
+            (trainer, "evaluation_loop", partial(self._evaluate, trainer)),
+            (trainer, "prediction_step", partial(self._run_step, "valid")),
+            (trainer, "log", self._log),
+            *((owner, name, partial(self._finish_on_error, trainer)) for owner, name in _parts_of_the_loop(trainer)),
+        ]
+        if trainer.args.batch_eval_metrics and trainer.compute_metrics:
+            wrappers.append((trainer, "compute_metrics", self._score_batch))
+        for owner, name, wrapper in wrappers:
+            monitor.cleanups.append(Patch(owner, name, wrapper).undo)
+
+    def _end_training(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The report comes after every callback's `on_train_end`, so that the progress bar has closed."""
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self.finish()
+
+    def _finish_on_error(self, trainer: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            self._failed(trainer, error)
+            raise
+
+    @guarded("the report")
+    def _failed(self, trainer: Any, error: BaseException) -> None:
+        if monitor := self.monitor:
+            self._will_retry = _tries_a_smaller_batch(trainer, error)
+            # With auto_find_batch_size, running out of memory in evaluation is raised again in other words.
+            cause = error.__cause__
+            monitor.finish(cause if type(cause).__name__ == "OutOfMemoryError" else error, self._will_retry)
+
+    # Training
+
+    def _get_batches(self, trainer: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """All batches of an accumulation are fetched together, and the first of them is given the whole wait."""
+        self._fetch_began(trainer)
+        batches = original(*args, **kwargs)
+        self._fetch_paused()
+        return batches
+
+    @guarded(STEPS)
+    def _fetch_began(self, trainer: Any) -> None:
+        if monitor := self.monitor:
+            # The pass begins after every `on_epoch_begin`, so that layers unfrozen in one are seen.
+            if not self._in_epoch:
+                self._in_epoch = True
+                monitor.pass_began("train", self._epoch, trainer.callback_handler.train_dataloader, trainer.model)
+            monitor.fetch_began("train")
+
+    @guarded(STEPS)
+    def _fetch_paused(self) -> None:
+        if monitor := self.monitor:
+            monitor.fetch_paused()
+
+    def _run_step(self, stage: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._step_began(stage, args[1] if len(args) > 1 else kwargs.get("inputs"))
+        return original(*args, **kwargs)
+
+    @guarded(STEPS)
+    def _step_began(self, stage: str, batch: Any) -> None:
+        if (monitor := self.monitor) and not monitor.timer.in_step:
+            monitor.step_began(batch, stage)
+
+    @guarded(STEPS)
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if monitor := self.monitor:
+            monitor.step_ended("train")
+
+    on_substep_end = on_step_end
+
+    @guarded(STEPS)
+    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+        if monitor := self.monitor:
+            monitor.pass_ended("train")
+            self._epoch, self._in_epoch = self._epoch + 1, False
+
+    # Evaluation
+
+    def _evaluate(self, trainer: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._evaluation_began(trainer, args[0] if args else kwargs.get("dataloader"))
+        output = original(*args, **kwargs)
+        self._evaluation_ended()
+        return output
+
+    @guarded(STEPS)
+    def _evaluation_began(self, trainer: Any, loader: Any) -> None:
+        # With eval_on_start, evaluation is a part of start-up, like Lightning's sanity check.
+        if (monitor := self.monitor) and monitor.recording.step_count:
+            self._evaluating = True
+            monitor.pass_began("valid", self._epoch if self._in_epoch else self._epoch - 1, loader, trainer.model)
+            # A subclass's own loop may do anything before it asks for a batch, or never ask for one.
+            if type(trainer).evaluation_loop.__module__ == "transformers.trainer":
+                monitor.fetch_began("valid")
+
+    @guarded(STEPS)
+    def on_prediction_step(self, *args: Any, eval_dataloader: Any = None, **kwargs: Any) -> None:
+        if (monitor := self.monitor) and self._evaluating and monitor.timer.in_step:
+            monitor.step_ended("valid")
+            # What follows the last batch is the computing of metrics.
+            if not getattr(eval_dataloader, "end_of_dataloader", False):
+                monitor.fetch_began("valid")
+
+    def _score_batch(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """With batch_eval_metrics, `compute_metrics` runs after the last hook before the next fetch."""
+        self._fetch_paused()
+        metrics = original(*args, **kwargs)
+        if not kwargs.get("compute_result"):
+            self._resume_evaluations_fetch()
+        return metrics
+
+    @guarded(STEPS)
+    def _resume_evaluations_fetch(self) -> None:
+        if monitor := self.monitor:
+            monitor.fetch_began("valid")
+
+    @guarded(STEPS)
+    def _evaluation_ended(self) -> None:
+        self._evaluating = False
+        if monitor := self.monitor:
+            monitor.pass_ended("valid")
+
+    # Logs
+
+    def _log(self, original: Callable[..., Any], /, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """`on_log` would be too late, as TensorBoard and the other reporters come before the user's callbacks."""
+        figures = self._figures_for(logs) or {}
+        logs.update(figures)
+        try:
+            return original(logs, *args, **kwargs)
+        finally:
+            # The last logs are also the metrics that train() returns.
+            for name in figures:
+                logs.pop(name, None)
+
+    @guarded("logging")
+    def _figures_for(self, logs: dict[str, Any]) -> dict[str, float]:
+        """They go with the training loss, and with the summary that follows the loop."""
+        if not (monitor := self.monitor):
+            return {}
+        now_s, is_summary = monitor.recording.now(), "train_loss" in logs
+        if is_summary:
+            monitor.loop_ended()
+        is_due = "loss" in logs and now_s - self._logged_s > LOG_AT_MOST_EVERY_S
+        if not (self.settings.log and (is_summary or is_due)):
+            return {}
+        since_s, self._logged_s = self._logged_s, now_s
+        return {f"gpudiag/{name}": round(value, 1) for name, value in monitor.figures(since_s).items()}
+
+
+def _training_frame() -> FrameType:
+    """The trainer's method that has called its callbacks. No hook is given the trainer."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not hasattr(frame.f_locals.get("self"), "get_batch_samples"):
+        frame = frame.f_back
+    if frame is None:
+        raise RuntimeError("this is no Trainer of transformers 4.46 or newer. Use: with GPUDiag(): trainer.train()")
+    return frame
+
+
+def _device_of(trainer: Any) -> str:
+    """Parameters that DeepSpeed or FSDP keep on the CPU still train on the trainer's device."""
+    from gpu_callbacks.record.objects import device_of
+
+    device = device_of(trainer.model)
+    return device if device and device != "cpu" else str(trainer.args.device)
+
+
+def _parts_of_the_loop(trainer: Any) -> list[tuple[Any, str]]:
+    """The methods from which an exception ends the fit. Older releases have no one method for an epoch."""
+    if hasattr(trainer, "_run_epoch"):
+        return [(trainer, "_run_epoch"), (trainer, "_evaluate")]
+    names = ("get_batch_samples", "training_step", "_maybe_log_save_evaluate", "_evaluate")
+    return [(trainer.optimizer, "step"), *((trainer, name) for name in names)]
+
+
+def _tries_a_smaller_batch(trainer: Any, error: BaseException) -> bool:
+    from accelerate.utils.memory import should_reduce_batch_size
+
+    can_shrink = trainer.args.auto_find_batch_size and trainer._train_batch_size > 1
+    return bool(can_shrink and should_reduce_batch_size(error))
