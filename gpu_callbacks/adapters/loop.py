@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import os
-import sys
 import warnings
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from time import perf_counter, thread_time
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from gpu_callbacks.adapters.base import STEPS, Adapter, guarded
+from gpu_callbacks.adapters.base import STEPS, guarded
+from gpu_callbacks.adapters.passes import Iteration, PassAdapter, Watcher, user_frame
 from gpu_callbacks.adapters.tracked import stand_in
-from gpu_callbacks.adapters.uncompiled import hide_from_compiler, uncompiled
+from gpu_callbacks.adapters.uncompiled import hide_from_compiler
 from gpu_callbacks.live.history import History
 from gpu_callbacks.live.settings import Settings
 from gpu_callbacks.model.containment import log
@@ -22,41 +18,14 @@ from gpu_callbacks.model.containment import log
 if TYPE_CHECKING:
     from gpu_callbacks.live.monitor import Monitor
 
-# No step is this short. A second loader that is asked so soon, as by `zip`, feeds the same step as the first.
-SAME_STEP_S = 0.0001
 _VALIDATION_STAGES = ("val", "eval", "test", "dev", "predict")
 
 
-@dataclass(eq=False)
-class Iteration:
-    """One pass over one tracked loader. Several may be open at once."""
-
-    loader: Any
-    model: Any
-    stage: str
-    has_given: bool = False
-    follows: bool = False  # its latest batch joined a step that another's batch began
-    exhausted: bool = False
-
-
-class LoopAdapter(Adapter):
-    source = "loop"
-
+class LoopAdapter(PassAdapter):
     def __init__(self, callback: Any, settings: Settings, history: History) -> None:
         super().__init__(callback, settings, history)
-        self._pid = os.getpid()
         self._had_block = self._in_block = False
         self._told_of_late_training = False
-        self._forget_fit()
-
-    def _forget_fit(self) -> None:
-        self._model: Callable[[], Any] = lambda: None  # a weak reference, for passes that name no model
-        self._open: list[Iteration] = []
-        self._in_step: list[Iteration] = []  # those that gave a batch to the latest step
-        self._epoch = -1
-        self._began_epoch: Iteration | None = None
-        self._arrived_at = self._cpu_at_arrival = 0.0
-        self.in_loader = False  # a tracked loader may wrap another, and then only the outer one counts
 
     # The fit
 
@@ -76,14 +45,14 @@ class LoopAdapter(Adapter):
         hide_from_compiler()
         if self._in_block:
             self._start(model)
-        return stand_in(loader, _Watcher(self, Iteration(loader, model, _stage_named(stage))))
+        return stand_in(loader, Watcher(self, Iteration(loader, model, _stage_named(stage))))
 
     @guarded(STEPS)
     def _begin_fit(self) -> None:
         """With no block to end it, a fit lasts until another begins, or the callback is dropped, or Python exits."""
         self._forget_fit()
         self._pid = os.getpid()
-        monitor = self.begin(user_file=_user_frame().f_code.co_filename)
+        monitor = self.begin(user_file=user_frame().f_code.co_filename)
         if not self._in_block:
             adapter = weakref.ref(self)
             monitor.leave_open_ended(
@@ -105,144 +74,21 @@ class LoopAdapter(Adapter):
 
     @guarded(STEPS)
     def opened(self, iteration: Iteration) -> Monitor | None:
-        """None if this pass is not recorded."""
         if self.history.running is None and not self._had_block:
             self._begin_fit()
         if (monitor := self.monitor) is None:
             self._tell_of_late_training(iteration)
             return None
         self._start(iteration.model)
-        partners = [other for other in self._open if self._goes_along_with(other, iteration)]
-        if iteration.stage == "train" and iteration is not self._began_epoch and self._began_epoch not in partners:
-            self._epoch, self._began_epoch = self._epoch + 1, iteration
-        self._open = [*(other for other in self._open if other.stage != iteration.stage), *partners, iteration]
-        loaders = [one.loader for one in (*partners, iteration)]
-        monitor.pass_began(iteration.stage, max(self._epoch, 0), loaders if partners else loaders[0], self._model())
+        loaders = self._open_beside_partners(iteration)
+        monitor.pass_began(iteration.stage, max(self._epoch, 0), loaders, self._model())
         return monitor
-
-    def _goes_along_with(self, other: Iteration, new: Iteration) -> bool:
-        """As in `zip`, or where a second loader starts again in mid-epoch. A pass that was left half-way does not."""
-        if other is new or other.stage != new.stage:
-            return False
-        return not other.has_given or (other in self._in_step and other.loader is not new.loader)
 
     def _tell_of_late_training(self, iteration: Iteration) -> None:
         after_block = self._had_block and not self._in_block and self.history.running is None
         if after_block and iteration.stage == "train" and not self._told_of_late_training:
             self._told_of_late_training = True
             log("the with block has ended, so this pass is not recorded. Put it in a with block too")
-
-    @guarded(STEPS)
-    def starting(self, iteration: Iteration) -> None:
-        """`iter(loader)` starts the workers, which is part of the wait for the first batch."""
-        if all(other.loader is not iteration.loader for other in self._in_step):
-            self._put_off_step_for(iteration)
-        if monitor := self.opened(iteration):
-            monitor.fetch_began(iteration.stage)
-
-    @guarded(STEPS)
-    def asked(self, iteration: Iteration) -> None:
-        self._put_off_step_for(iteration)
-        if monitor := self.monitor if iteration in self._open else self.opened(iteration):
-            monitor.fetch_began(iteration.stage)
-
-    def _put_off_step_for(self, iteration: Iteration) -> None:
-        iteration.follows = self._joins_step(iteration)
-        if iteration.follows and (monitor := self.monitor):
-            monitor.step_put_off()
-
-    def _joins_step(self, iteration: Iteration) -> bool:
-        if iteration in self._in_step or not self._in_step or self._in_step[0].stage != iteration.stage:
-            return False
-        if not self._arrived_at:  # the step is already waiting for this loader, which failed or started again
-            return True
-        if perf_counter() - self._arrived_at < SAME_STEP_S:
-            return True
-        return iteration.follows and thread_time() - self._cpu_at_arrival < SAME_STEP_S  # we only lost our core
-
-    @guarded(STEPS)
-    def arrived(self, iteration: Iteration, batch: Any) -> None:
-        iteration.has_given, iteration.exhausted = True, False
-        if (monitor := self.monitor) is None or iteration not in self._open:
-            return
-        if iteration.follows:
-            self._in_step.append(iteration)
-        else:
-            self._in_step = [iteration]
-        monitor.step_began(batch, iteration.stage)
-        if len(self._open) > 1:
-            self._cpu_at_arrival = thread_time()
-        self._arrived_at = perf_counter()
-
-    @guarded(STEPS)
-    def gave_nothing(self, iteration: Iteration) -> None:
-        if monitor := self.monitor:
-            monitor.fetch_paused()
-        if iteration.follows:
-            self._arrived_at = 0.0
-
-    @guarded(STEPS)
-    def closed(self, iteration: Iteration) -> None:
-        """It has run out, or the program has let go of it."""
-        was_open, led_the_step = iteration in self._open, self._in_step[:1] == [iteration]
-        self._open = [other for other in self._open if other is not iteration]
-        self._in_step = [other for other in self._in_step if other is not iteration]
-        if self._began_epoch is iteration:
-            self._began_epoch = None
-        if was_open and (led_the_step or all(other.stage != iteration.stage for other in self._open)):
-            self._open = [other for other in self._open if other.stage != iteration.stage]
-            self._in_step = [other for other in self._in_step if other.stage != iteration.stage]
-            if (monitor := self.monitor) and os.getpid() == self._pid:  # a forked worker drops its copies too
-                monitor.pass_ended(iteration.stage)
-
-
-class _Watcher:
-    """Tells the adapter of one stand-in's calls. Whatever the loader gives or raises passes through as it is."""
-
-    def __init__(self, adapter: LoopAdapter, iteration: Iteration) -> None:
-        self._adapter, self._iteration = adapter, iteration
-
-    def iterate(self, original: Any) -> tuple[Any, _Watcher]:
-        adapter, own = self._adapter, self._iteration
-        if hasattr(type(original), "__next__") and not own.exhausted:  # an iterator goes on where it was
-            watcher = self
-        else:
-            watcher = _Watcher(adapter, Iteration(own.loader, own.model, own.stage))
-        if adapter.in_loader or (watcher is self and own.has_given):
-            return iter(original), watcher
-        adapter.starting(watcher._iteration)
-        adapter.in_loader = True
-        try:
-            return iter(original), watcher
-        finally:
-            adapter.in_loader = False
-            adapter.gave_nothing(watcher._iteration)
-
-    def fetch(self, iterator: Any) -> Any:
-        adapter, iteration = self._adapter, self._iteration
-        if adapter.in_loader:
-            return next(iterator)
-        if not iteration.exhausted:
-            adapter.asked(iteration)
-        adapter.in_loader = True
-        try:
-            batch = next(iterator)
-        except BaseException as error:
-            if not iteration.exhausted:
-                adapter.gave_nothing(iteration)
-            if isinstance(error, StopIteration):
-                iteration.exhausted = True
-                adapter.closed(iteration)
-            raise
-        finally:
-            adapter.in_loader = False
-        adapter.arrived(iteration, batch)
-        return batch
-
-    @uncompiled
-    def __del__(self) -> None:
-        """A `break` gives no other sign."""
-        self._adapter.closed(self._iteration)
 
 
 def _stage_named(stage: object) -> str:
@@ -251,18 +97,10 @@ def _stage_named(stage: object) -> str:
         return "train"
     if not name.startswith(_VALIDATION_STAGES):
         message = f'track() knows no stage {stage!r}, and counts it as validation. Use "train" or "valid"'
-        frame = _user_frame()
+        frame = user_frame()
         try:
             registry = frame.f_globals.setdefault("__warningregistry__", {})
             warnings.warn_explicit(message, UserWarning, frame.f_code.co_filename, frame.f_lineno, registry=registry)
         except UserWarning:  # warnings are errors here, but this must not stop a fit
             log(message)
     return "valid"
-
-
-def _user_frame() -> FrameType:
-    """The innermost frame that is neither ours nor that of a helper for loops."""
-    frame, helpers = sys._getframe(1), ("gpu_callbacks.adapters", "torch.", "tqdm", "contextlib")
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(helpers):
-        frame = frame.f_back
-    return frame
