@@ -79,10 +79,15 @@ class Timeline:
 
     @cached_property
     def startup_steps(self) -> int:
-        """The first pays for starting workers, autotuning and compiling. Compiling may go on for a few more."""
-        ms = self.steps.compute_ms
+        """The rows up to the first training step, which pays for starting workers, autotuning and compiling.
+
+        Compiling may go on for a few more. Passes before training, as for statistics, happen only once.
+        """
+        training = np.flatnonzero(self.steps.stage == "train")
+        first = int(training[0]) if len(training) else 0
+        ms = self.steps.compute_ms.iloc[first:]
         slow = np.flatnonzero(ms[: min(WARM_UP_STEPS, len(ms) // 4)] > max(1000 * ENOUGH_S, 20 * ms.median()))
-        return int(slow[-1]) + 1 if len(slow) else 1
+        return first + (int(slow[-1]) + 1 if len(slow) else 1)
 
     @cached_property
     def startup_s(self) -> float:

@@ -19,6 +19,7 @@ from gpu_callbacks.record.objects import loaders_in
 from gpu_callbacks.record.reachable import Walk, fields_of, is_a
 
 MOST_DATASETS = 8  # of a stage, since a loop may build a new one for each pass
+IN_DOUBT = "in doubt"  # in place of the stage of a pass that has not shown it yet
 PART = "looking at the dataset"
 _CUDA_DEVICE = re.compile(r"cuda(:\d*)?")
 # The steps of a fastai loader that its workers run. The copy to the GPU and `after_batch` are not among them.
@@ -54,7 +55,7 @@ class Datasets:
 
     def __init__(self, faults: dict[str, str]) -> None:
         self._faults = faults
-        self._contents: dict[str, dict[int, _Contents]] = {"train": {}, "valid": {}}
+        self._contents: dict[str, dict[int, _Contents]] = {"train": {}, "valid": {}, IN_DOUBT: {}}
 
     def look_at(self, stage: str, source: Any) -> None:
         known = self._contents[stage]
@@ -63,7 +64,8 @@ class Datasets:
                 fields = fields_of(loader)
                 if (key := id(fields.get("dataset"))) not in known and len(known) < MOST_DATASETS:
                     parts = ("dataset", "collate_fn") if is_a(loader, DataLoader) else _FASTAI_PARTS
-                    known[key] = contents = _contents_of([fields.get(part) for part in parts])
+                    contents = self._contents[IN_DOUBT].get(key) or _contents_of([fields.get(part) for part in parts])
+                    known[key] = contents
                     contents.moves_no_batch = loader is source and type(loader).__iter__ is DataLoader.__iter__
 
     def fill(self, loaders: dict[str, Loader]) -> None:

@@ -17,7 +17,7 @@ import torch
 from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.facts import Failure, Fit, Gpu, Site
 from gpu_callbacks.record.background import Ticker
-from gpu_callbacks.record.datasets import Datasets
+from gpu_callbacks.record.datasets import IN_DOUBT, Datasets
 from gpu_callbacks.record.gpus import PATIENCE_S, GpuReader
 from gpu_callbacks.record.host import Cores
 from gpu_callbacks.record.objects import batch_sizes_of, describe_loader, describe_model, running_workers
@@ -30,6 +30,7 @@ from gpu_callbacks.record.tally import Tally, make_site
 from gpu_callbacks.record.workers import Workers
 
 SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.2, 0.5
+_KEPT_OVER_PASSES = ("batch_mib", "batch_dtype", "batch_pinned", "batch_gpu_mib", "shutdown_s", "queued_s")
 
 
 class Instruments:
@@ -54,6 +55,7 @@ class Instruments:
         self._gpus: GpuReader | None = None
         self._workers: Workers | None = None
         self._tickers: list[Ticker] = []
+        self._rows_before_training = 0
         with contained(self._fit.faults, "sampling in loader workers"):
             self._workers = Workers(self._tally, stage or (lambda: timer.stage), user_file, self.stacks.restore)
 
@@ -87,22 +89,45 @@ class Instruments:
             Gpu(own, cards[0].name, cards[0].total_memory / 2**20, f"{cards[0].major}.{cards[0].minor}")
         ]
         gpus = GpuReader(fit, [str(card.uuid) for card in cards], lambda: self.timer.memory[1])
-        if not self.recording.step_count:
+        if not self.timer.counts["train"]:
             gpus.measure_neighbours(torch.cuda.current_stream(own).query)
         self._gpus = gpus
 
-    def begin_pass(self, stage: str, epoch: int, source: Any, model: Any) -> Pass:
+    def begin_pass(self, stage: str, epoch: int, source: Any, model: Any, in_doubt: bool = False) -> Pass:
+        """A pass that is in doubt adds nothing to the facts of a stage until it is settled."""
         self.timer.pass_began(stage)
+        current = Pass(stage, epoch, describe_loader(source), sizes=batch_sizes_of(source), in_doubt=in_doubt)
+        current.first_row = self.recording.step_count
+        if in_doubt:
+            self._datasets.look_at(IN_DOUBT, source)
+            self.recording.in_doubt_from = current.first_row
+        else:
+            self._note_facts(current, stage, source, model)
+        return current
+
+    def settle_pass(self, current: Pass, stage: str, epoch: int, source: Any, model: Any) -> None:
+        """Say what a pass is that has counted as validation so far."""
+        first_batch = {name: getattr(current.loader, name) for name in _KEPT_OVER_PASSES}
+        current.loader, current.sizes = replace(describe_loader(source), **first_batch), batch_sizes_of(source)
+        self._note_facts(current, stage, source, model)
+        if stage == "train":
+            self.timer.turn_to_training(current, epoch)
+        current.in_doubt, self.recording.in_doubt_from = False, None
+
+    def _note_facts(self, current: Pass, stage: str, source: Any, model: Any) -> None:
         self._datasets.look_at(stage, source)
-        loader, known = describe_loader(source), self._fit.loaders.get(stage)
-        if known:
-            kept = ("batch_mib", "batch_dtype", "batch_pinned", "batch_gpu_mib", "shutdown_s", "queued_s")
-            loader = replace(loader, **{name: getattr(known, name) for name in kept})
+        if known := self._fit.loaders.get(stage):
+            shutdown_s = known.shutdown_s + current.loader.shutdown_s
+            current.loader = replace(current.loader, **{name: getattr(known, name) for name in _KEPT_OVER_PASSES})
+            current.loader.shutdown_s = shutdown_s
         elif self._workers and stage == "train":
             self._workers.adopt(running_workers(source))
-        self._fit.loaders = {**self._fit.loaders, stage: loader}
+            self._rows_before_training = current.first_row
+            if self._rows_before_training:  # they are a part of start-up
+                self._workers.forget_samples()
+        self._fit.loaders = {**self._fit.loaders, stage: current.loader}
         trainable_pct = describe_model(model, self._fit.model)
-        return Pass(stage, epoch, loader, nan if trainable_pct is None else trainable_pct, batch_sizes_of(source))
+        current.trainable_pct = nan if trainable_pct is None else trainable_pct
 
     def _sample(self, fresh_processes: bool = False) -> float:
         began = self.recording.now()
@@ -139,8 +164,9 @@ class Instruments:
             fit.model.reduced_precision = True
         for stage, loader in fit.loaders.items():
             loader.shutdown_s = round(loader.shutdown_s, 4)
-            if self._workers and self._workers.fetch_s[stage] and self.timer.counts[stage]:
-                loader.worker_batch_ms = round(1000 * self._workers.fetch_s[stage] / self.timer.counts[stage], 3)
+            batches = self.timer.counts[stage] - (self._rows_before_training if stage == "valid" else 0)
+            if self._workers and self._workers.fetch_s[stage] and batches > 0:
+                loader.worker_batch_ms = round(1000 * self._workers.fetch_s[stage] / batches, 3)
             if self._workers and (starts := self._workers.start_s[stage].copy()):
                 loader.worker_start_ms = round(1000 * median(starts), 3)
         return fit

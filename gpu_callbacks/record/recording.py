@@ -29,6 +29,7 @@ SAMPLE_FIELDS = (
 )
 GPU_TIMING = "step timing on the GPU"  # the part that has failed, if `gpu_times` has stopped growing
 SETTLED_AFTER_S = 1.0  # a step's row takes nothing from samples later than this, so it can be written for good
+MOST_ROWS_IN_DOUBT = 64  # steps without a backward pass that one after them can still turn into training
 OLDEST_SAMPLE_S = 60.0  # nor from samples that are this much older than the step
 
 
@@ -47,6 +48,7 @@ class Recording:
         self.step_rows = array("d")
         self.gpu_times = array("d")  # the gap and the step, in ms, for the steps that the GPU has finished
         self.sample_rows = array("d")
+        self.in_doubt_from: int | None = None  # the first row whose stage may still change
         self.other_ranks: list[Recording] = []
         self.origin, fit.started = time.perf_counter(), round(time.time(), 4)
 
@@ -69,8 +71,18 @@ class Recording:
         width, column = len(STEP_FIELDS), STEP_FIELDS.index("time_s")
         limit = self.now() - SETTLED_AFTER_S - 0.1
         old = bisect_left(range(self.step_count), limit, key=lambda row: self.step_rows[row * width + column])
+        if (first := self.in_doubt_from) is not None and self.step_count - first <= MOST_ROWS_IN_DOUBT:
+            old = min(old, first)
         timed_on_gpu = self.fit.on_cuda and GPU_TIMING not in self.fit.faults
         return min(old, len(self.gpu_times) // 2) if timed_on_gpu else old
+
+    def validation_rows(self, first: int) -> list[int]:
+        width, column = len(STEP_FIELDS), STEP_FIELDS.index("valid")
+        return [row for row in range(first, self.step_count) if self.step_rows[row * width + column]]
+
+    def correct(self, row: int, **cells: float) -> None:
+        for name, value in cells.items():
+            self.step_rows[row * len(STEP_FIELDS) + STEP_FIELDS.index(name)] = value
 
     def latest(self, steps: int) -> Recording:
         """A copy cut to its last steps."""

@@ -42,8 +42,8 @@ class StackSampler:
         self._usual_interval: float | None = None
         self._probe = CallProbe()
         self._queue: GpuQueue | None = None
-        # Only the next step shows whether what came before it was the turn of an epoch.
-        self._before_step: tuple[int, Totals] = (0, {})
+        # Only a step's row shows its stage, and whether what came before it was the turn of an epoch.
+        self._of_next_row: tuple[int, Totals] = (0, {})
         self._anomaly_enabled = sys.modules["torch"].is_anomaly_enabled
         self.saw_anomaly_mode = False
 
@@ -63,7 +63,7 @@ class StackSampler:
         return bool(self._top and stack and not self._top.is_in(stack))
 
     def sites(self) -> list[Site]:
-        return self._tally.sites(self._placed(*self._before_step))
+        return self._tally.sites(self._placed(*self._of_next_row))
 
     def copies(self) -> list[Site]:
         return [make_site("train", "step", place) for place in self._reader.copies()]
@@ -89,7 +89,7 @@ class StackSampler:
         stage, phase, row = self._timer.stage, self._timer.phase, self._recording.step_count
         held = now - self._due > HELD_S
         seconds = self._take_due_time(now)
-        if not row:  # the first step is start-up
+        if not self._timer.counts["train"]:  # the first training step, and all before it, is start-up
             return
         stack, gpu_busy = stack_of(self._thread), self._queue.is_busy() if self._queue else None
         if not stack:
@@ -129,26 +129,23 @@ class StackSampler:
         return [now[:2] for now in stack_of(self._thread)[:1]] == [frame[:2]]
 
     def _add(self, sighting: Sighting, total: Total, row: int) -> None:
-        earlier_row, earlier = self._before_step
+        earlier_row, earlier = self._of_next_row
         if row > earlier_row:
-            self._before_step = row, {}
+            self._of_next_row = row, {}
             for placed in self._placed(earlier_row, earlier).items():
                 self._tally.add(*placed)
-        if sighting.phase == "step":
-            self._tally.add(sighting, total)
-        else:
-            add_to(self._before_step[1], sighting, total)
+        add_to(self._of_next_row[1], sighting, total)
 
-    def _placed(self, row: int, before_it: Totals) -> Totals:
-        """What was seen before this row's step, with the stage of that step, or as the end if none came."""
+    def _placed(self, row: int, seen: Totals) -> Totals:
+        """What was seen before and in this row's step, with the stage of that step, or as the end if none came."""
         placed: Totals = {}
-        for sighting, total in before_it.copy().items():
+        for sighting, total in seen.copy().items():
             if row >= self._recording.step_count:
                 add_to(placed, sighting._replace(phase="end"), total)
                 continue
             stage = "valid" if self._cell(row, "valid") else "train"
             turn = self._cell(row, "batch") == 0 or self._cell(row, "valid") != self._cell(row - 1, "valid")
-            add_to(placed, sighting._replace(stage=stage, between_epochs=turn), total)
+            add_to(placed, sighting._replace(stage=stage, between_epochs=turn and sighting.phase != "step"), total)
         return placed
 
     def _cell(self, row: int, field: str) -> float:

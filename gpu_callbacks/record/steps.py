@@ -12,7 +12,7 @@ from gpu_callbacks.model.containment import tell
 from gpu_callbacks.model.facts import Fit, Loader
 from gpu_callbacks.record.batches import BatchSizes, describe_batch
 from gpu_callbacks.record.device import SHORT_STEP_S, GpuClock, allocator_mib
-from gpu_callbacks.record.recording import GPU_TIMING, Recording
+from gpu_callbacks.record.recording import GPU_TIMING, MOST_ROWS_IN_DOUBT, Recording
 from gpu_callbacks.record.schedstat import RunQueue
 
 # Between readings of memory and of finished events. They cost more than all else here, so they grow rarer while the
@@ -32,6 +32,8 @@ class Pass:
     trainable_pct: float = nan
     sizes: BatchSizes = field(default_factory=BatchSizes)
     batch: int = 0
+    first_row: int = 0
+    in_doubt: bool = False  # it counts as validation until a backward pass shows that it trains
 
 
 class StepTimer:
@@ -107,7 +109,7 @@ class StepTimer:
             self.on_first_batch()
         try:
             self._size = current.sizes.of(batch, current.batch)
-            if not self.counts[current.stage]:
+            if not self.counts[current.stage] or (current.in_doubt and not current.batch):
                 describe_batch(batch, current.loader)
         except Exception as error:  # a batch may be of any class
             tell(self._fit.faults, "reading a batch", error)
@@ -169,6 +171,17 @@ class StepTimer:
             self.fetch_paused()
             current.loader.shutdown_s += self._fetch_s
             self._forget_fetch()
+
+    def turn_to_training(self, current: Pass, epoch: int) -> None:
+        """The pass has counted as validation so far."""
+        if self._recording.step_count - current.first_row <= MOST_ROWS_IN_DOUBT:
+            for row in self._recording.validation_rows(current.first_row):
+                self._recording.correct(
+                    row, valid=0, epoch=epoch, step=self.counts["train"], trainable_pct=current.trainable_pct
+                )
+                self.counts["train"] += 1
+                self.counts["valid"] -= 1
+        current.stage, current.epoch, self.stage = "train", epoch, "train"
 
     def read_gpu(self, last: bool = False) -> None:
         if self._fit.device in (None, "cpu") or GPU_TIMING in self._fit.faults:

@@ -60,6 +60,10 @@ class Tally:
     def add(self, sighting: Sighting, total: Total) -> None:
         add_to(self._totals, sighting, total)
 
+    def forget(self, phase: str) -> None:
+        for sighting in [sighting for sighting in self._totals.copy() if sighting.phase == phase]:
+            del self._totals[sighting]
+
     def wants_a_look(self, sighting: Sighting) -> bool:
         return len(self._looks.get(sighting.at_call, ())) < ENOUGH_LOOKS
 

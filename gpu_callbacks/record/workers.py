@@ -52,6 +52,7 @@ class Workers:
         self.fetch_s = {"train": 0.0, "valid": 0.0}
         self.start_s: dict[str, deque[float]] = {stage: deque(maxlen=100) for stage in self.fetch_s}
         self.latest: Place | None = None
+        self._must_forget = False
         multiprocessing.util.register_after_fork(self, Workers._after_fork)
         self._config: dict[str, Any] = getattr(multiprocessing.current_process(), "_config", {})
         self._config[f"gpudiag-{id(self)}"] = self
@@ -77,10 +78,17 @@ class Workers:
         """Workers older than the fit have no sampler, so they are measured from outside."""
         self._older = {pid: times for pid in pids if pid in self._children_before and (times := _from_outside(pid))}
 
+    def forget_samples(self) -> None:
+        """Those so far, which the sampling thread may not have read yet."""
+        self._must_forget = True
+
     def collect(self) -> tuple[float | None, float | None]:
         """The shares of recent fetching in which the training loader computed, and waited for a core."""
         for path in Path(self._folder).iterdir() if self._folder else ():
             self._read(path)
+        if self._must_forget:
+            self._must_forget, self.fetch_s = False, dict.fromkeys(self.fetch_s, 0.0)
+            self._tally.forget("worker")
         for pid, before in self._older.items():
             self._older[pid] = now = _from_outside(pid) or before
             self._add([after - earlier for after, earlier in zip(now, before, strict=True)])
