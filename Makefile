@@ -11,7 +11,8 @@ demo: $(VENV)/has-torch
 	$(BIN)/gpudiag demo
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m compileall -q gpu_callbacks
+	$(BIN)/python -m pytest --numprocesses 2 --maxschedchunk 2
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -2,9 +2,8 @@
 
 import contextlib
 import gc
+import multiprocessing
 import os
-import subprocess
-import sys
 import tempfile
 import time
 import zlib
@@ -317,34 +316,37 @@ def fit_fastai(job, net, faults, diag):
         learn.fit(job.epochs, cbs=callbacks)
 
 
-NEIGHBOUR = """
-import sys, time, torch
-share, mib = float(sys.argv[1]), int(sys.argv[2])
-held, a = torch.empty(mib, 2**18, device="cuda"), torch.zeros(2048, 2048, device="cuda")
-(a @ a).sum().item()
-print(flush=True)
-while True:
-    began = time.perf_counter()
-    for _ in range(8 if share else 0):
-        a @ a
-    done = torch.cuda.Event()
-    done.record()
-    while not done.query():
-        time.sleep(0.0005)
-    time.sleep((time.perf_counter() - began) * (1 / share - 1) if share else 1)
-"""
+def occupy_the_card(share, mib, ready):
+    _held, a = torch.empty(mib, 2**18, device="cuda"), torch.zeros(2048, 2048, device="cuda")
+    (a @ a).sum().item()
+    ready.send(True)
+    while True:
+        began = time.perf_counter()
+        for _ in range(8 if share else 0):
+            a @ a
+        done = torch.cuda.Event()
+        done.record()
+        while not done.query():
+            time.sleep(0.0005)
+        time.sleep((time.perf_counter() - began) * (1 / share - 1) if share else 1)
 
 
 @contextlib.contextmanager
 def neighbour(share=0.0, mib=1):
     """Another process that keeps the card busy for this share of the time, and holds this much memory."""
-    with subprocess.Popen([sys.executable, "-c", NEIGHBOUR, str(share), str(mib)], stdout=subprocess.PIPE) as process:
-        try:
-            process.stdout.readline()
-            time.sleep(0.5)
-            yield
-        finally:
-            process.kill()
+    # A fork need not import torch again, but it cannot use CUDA if this process has started it.
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_initialized() else "fork")
+    from_neighbour, ready = context.Pipe(duplex=False)
+    process = context.Process(target=occupy_the_card, args=(share, mib, ready))
+    process.start()
+    ready.close()
+    try:
+        from_neighbour.recv()
+        time.sleep(0.5)
+        yield
+    finally:
+        process.kill()
+        process.join()
 
 
 def run(job, diag):

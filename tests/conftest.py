@@ -1,9 +1,11 @@
 import contextlib
+import gc
 import importlib.util
 import logging
 import os
 import pickle
 import platform
+import re
 import shutil
 import signal
 import subprocess
@@ -13,14 +15,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from keep_recordings import RECORDINGS, copy_run
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 JOB_TIMEOUT_S = 150
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle OpenMP threads spin, on the core that another test needs
 
 
 def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="use this machine's card instead of the simulator")
+    parser.addoption("--record", action="store_true", help="run the fits that tests replay, and renew their recordings")
 
 
 def pytest_configure(config):
@@ -30,10 +35,47 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if "on_gpu" in item.fixturenames:
             item.add_marker("gpu")
+        if "replayed" in item.fixturenames and runs_recorded_jobs(config):
+            item.add_marker("timed")
+    items.sort(key=is_timed)
+
+
+def runs_recorded_jobs(config):
+    return config.getoption("--record") or config.getoption("--real-gpu")
+
+
+def is_timed(item):
+    return item.get_closest_marker("timed") is not None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    with turn_on_the_machine(item):
+        try:
+            return (yield)
+        finally:
+            gc.collect()
+            gc.freeze()  # otherwise each full collection walks every framework that was imported, for half a second
+
+
+@contextlib.contextmanager
+def turn_on_the_machine(item):
+    """Under pytest-xdist, tests run side by side, but a timed test waits until it is alone."""
+    if not hasattr(item.config, "workerinput"):
+        yield
+        return
+    import fcntl
+
+    with open(Path(item.config.getoption("--basetemp")).parent / "turns.lock", "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX if is_timed(item) else fcntl.LOCK_SH)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if the test has forked
 
 
 @pytest.hookimpl(wrapper=True)
@@ -148,6 +190,27 @@ def gpu(on_gpu, gpu_server, tmp_path):
 def forked(gpu_server, tmp_path):
     """Like `gpu`, for a job that only needs a process of its own."""
     return Gpu(gpu_server, tmp_path)
+
+
+@pytest.fixture
+def replayed(request, tmp_path):
+    """Like `gpu`, for a job that gives a report, but the present rules judge a recording of its fit.
+
+    The job itself runs only with --record, which renews the recording, and on a real card.
+    """
+    from gpu_callbacks import last, load
+
+    recording = RECORDINGS / re.sub(r"\W+", "-", request.node.name.removeprefix("test_")).strip("-")
+
+    def report_of(job, **settings):
+        if not runs_recorded_jobs(request.config):
+            return load(recording).report
+        report, _ = request.getfixturevalue("gpu")(lambda: (job(), last().save("run")), **settings)
+        if request.config.getoption("--record"):
+            copy_run(tmp_path / "run", recording)
+        return report
+
+    return report_of
 
 
 @pytest.fixture

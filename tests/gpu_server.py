@@ -1,6 +1,8 @@
 """Runs tests' jobs on the GPU, each in a fresh fork, so that the frameworks are imported only once."""
 
+import contextlib
 import gc
+import importlib
 import logging
 import os
 import pickle
@@ -29,25 +31,30 @@ def run_job(job, folder, environment):
         file.write(result)
 
 
+def import_if_installed(*names):
+    for name in names:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+
+
+def preload():
+    gc.disable()  # collections would be a quarter of the time that these imports take
+    import torch
+
+    with mock.patch.object(torch.cuda, "is_available", lambda: False):  # importing fastai would start CUDA
+        import_if_installed("fastai.callback.all", "fastai.vision.all")
+    import_if_installed("lightning", "pytorch_lightning", "transformers.trainer", "torch.utils.tensorboard")
+    import_if_installed("torch._dynamo", "fits", "helpers", "jobs", "gpu_callbacks.record.frames")
+    import_if_installed("gpu_callbacks.live.autosave", "gpu_callbacks.live.monitor", "gpu_callbacks.live.run")
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # set by importing Lightning
+    gc.freeze()  # in a fork, a full collection copies the whole heap
+    gc.enable()
+
+
 def serve():
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    import torch
-
-    with mock.patch("torch.cuda.is_available", lambda: False):  # importing fastai would start CUDA
-        import fastai.callback.all
-        import fastai.vision.all  # noqa: F401
-        import lightning  # noqa: F401
-        import pytorch_lightning  # noqa: F401
-        import torch._dynamo  # noqa: F401
-    import fits  # noqa: F401
-
-    import gpu_callbacks.live.autosave
-    import gpu_callbacks.live.monitor
-    import gpu_callbacks.live.run  # noqa: F401
-
-    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # set by importing Lightning
-    gc.freeze()  # in a fork, a full collection copies the whole heap
+    preload()
     while sys.stdin.buffer.peek():
         request = pickle.load(sys.stdin.buffer)
         if not (pid := os.fork()):

@@ -9,10 +9,10 @@ ROOT = Path(__file__).resolve().parents[1]
 RECORDINGS = ROOT / "tests/fixtures/recordings"
 
 
-def keep(board, job):
-    source, target = board / job / "as-written", RECORDINGS / job.partition("/")[2]
+def copy_run(source, target):
+    """Without the paths of this machine."""
     shutil.rmtree(target, ignore_errors=True)
-    shutil.copytree(source / "run", target)
+    shutil.copytree(source, target)
     text = (target / "run.json").read_text()
     executable = json.loads(text)["fits"][0]["machine"]["executable"]
     (target / "run.json").write_text(text.replace(executable, "python").replace(f"{ROOT}/", ""))
@@ -20,4 +20,4 @@ def keep(board, job):
 
 if __name__ == "__main__":
     for job in sys.argv[2:]:
-        keep(Path(sys.argv[1]), job)
+        copy_run(Path(sys.argv[1], job, "as-written/run"), RECORDINGS / job.partition("/")[2])

@@ -103,6 +103,7 @@ def test_workers_older_than_the_fit_are_measured_from_outside():
     assert finding(diag.report, "data.io-bound").location is None
 
 
+@pytest.mark.timed
 def test_time_in_a_library_names_the_call_and_the_function_under_it():
     class Parsed(Points):
         def __getitem__(self, index):

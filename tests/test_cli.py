@@ -119,6 +119,7 @@ for _ in range(50):
 """
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(("host", "pid_offset"), [("computing", 0), ("waiting", 900000)])
 def test_watch_follows_a_tree_of_processes(shell, on_gpu, tmp_path, host, pid_offset):
     (tmp_path / "work.py").write_text(WORK)

@@ -1,4 +1,4 @@
-"""Each finding in a real fit, with a wide margin. The scoreboard and its recordings have the close cases."""
+"""Each finding in a real fit, live or replayed, with a wide margin. The scoreboard has the close cases."""
 
 import time
 
@@ -27,12 +27,13 @@ def source_line(location):
     ],
     ids=["hidden-wait", "item", "frozen-but-full", "lightning-item", "fastai-no-workers"],
 )
-def test_a_busy_gpu_raises_no_alarm(gpu, framework, settings):
-    report = gpu(diagnosed(framework, **{"gpu_ms": 40, **SHORT, **settings}))
+def test_a_busy_gpu_raises_no_alarm(replayed, framework, settings):
+    report = replayed(diagnosed(framework, **{"gpu_ms": 40, **SHORT, **settings}))
     assert (report.verdict, problems(report)) == ("healthy", [])
     assert report.time["data"] < 0.1 * report.wall_s
 
 
+@pytest.mark.timed
 @pytest.mark.any_gpu
 @pytest.mark.parametrize(
     ("verdict", "function", "framework", "settings"),
@@ -55,6 +56,7 @@ def test_the_cause_and_its_line(gpu, verdict, function, framework, settings):
     assert verdict != "loop.callbacks" or "Uploader" in found.title
 
 
+@pytest.mark.timed
 @pytest.mark.any_gpu
 @pytest.mark.parametrize(
     ("verdict", "change", "framework", "settings"),
@@ -82,19 +84,20 @@ def test_the_cause_and_its_setting(gpu, verdict, change, framework, settings):
 
 
 @pytest.mark.any_gpu
-def test_a_loader_that_reads_from_afar_with_a_full_cache(gpu):
+def test_a_loader_that_reads_from_afar_with_a_full_cache(replayed):
     def job():
         import torch
 
         torch.empty(torch.cuda.mem_get_info()[0] // 2, dtype=torch.uint8, device="cuda")
         return diagnosed("loop", "tabular", 3, io_ms=40, **SHORT)()
 
-    report = gpu(job)
+    report = replayed(job)
     slow = finding(report, "data.io-bound")
     assert ids(report) == ["data.io-bound", "memory.cached"] and report.gpu_util_pct < 20
     assert slow.change["num_workers"] >= 4 and slow.speedup > 3 and slow.location.function == "read_remote"
 
 
+@pytest.mark.timed
 @pytest.mark.any_gpu
 def test_a_hook_on_autograds_thread_is_found_and_numpys_tolist_is_no_sync(gpu):
     def job():
@@ -118,11 +121,12 @@ def test_a_hook_on_autograds_thread_is_found_and_numpys_tolist_is_no_sync(gpu):
 
 
 @pytest.mark.any_gpu
-def test_two_causes_are_listed_by_their_cost(gpu):
-    report = gpu(diagnosed("loop", gpu_ms=5, io_ms=20, host_ms=45, reads_loss=True, samples=320))
+def test_two_causes_are_listed_by_their_cost(replayed):
+    report = replayed(diagnosed("loop", gpu_ms=5, io_ms=20, host_ms=45, reads_loss=True, samples=320))
     assert problems(report) == ["loop.host-code", "data.io-bound"]
 
 
+@pytest.mark.timed
 @pytest.mark.any_gpu
 @pytest.mark.parametrize("framework", ["fastai", "lightning"])
 def test_frozen_and_unfrozen_stand_side_by_side(gpu, framework):
@@ -142,16 +146,16 @@ def test_frozen_and_unfrozen_stand_side_by_side(gpu, framework):
 
 @pytest.mark.any_gpu
 @pytest.mark.parametrize(("io_ms", "verdict"), [(36, "gpu.frozen-layers"), (120, "data.io-bound")])
-def test_a_wait_leads_only_if_unfreezing_would_not_hide_it(gpu, io_ms, verdict):
-    report = gpu(
+def test_a_wait_leads_only_if_unfreezing_would_not_hide_it(replayed, io_ms, verdict):
+    report = replayed(
         diagnosed("loop", gpu_ms=40, samples=22000 // io_ms * 2, epochs=1, frozen_epochs=1, io_ms=io_ms, num_workers=1)
     )
     assert report.verdict == verdict and report.findings[0].change["num_workers"] > 1
     assert verdict != "gpu.frozen-layers" or report.findings[0].evidence["unfrozen"] == "estimated"
 
 
-def test_seven_of_eight_gpus_are_idle(gpu):
-    report = gpu(diagnosed("fastai", gpu_ms=40, **SHORT), gpus=8)
+def test_seven_of_eight_gpus_are_idle(replayed):
+    report = replayed(diagnosed("fastai", gpu_ms=40, **SHORT), gpus=8)
     assert report.verdict == "healthy" and sorted(ids(report)) == ["gpu.fp32", "gpu.unused"]
     unused = finding(report, "gpu.unused")
     assert unused.evidence["idle_gpus"] == [1, 2, 3, 4, 5, 6, 7] and "distrib_ctx" in unused.fix
@@ -183,6 +187,7 @@ def test_heat_throttles_but_the_power_cap_does_not(gpu, throttle, slowdown, verd
     assert gpu(diagnosed(gpu_ms=30, **SHORT), throttle=throttle, slowdown=slowdown).verdict == verdict
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(
     ("share", "mib", "pid_offset", "title"), [(0.95, 1, 0, "time"), (0, 8000, 5000, "memory"), (0, 1, 0, None)]
 )
@@ -242,6 +247,7 @@ def test_a_loop_without_a_model_or_any_synchronisation(gpu):
     assert report.time["compute"] > 5 * report.time["other"]
 
 
+@pytest.mark.timed
 def test_a_long_fit_hears_the_diagnosis_once_and_again_when_it_changes(gpu):
     def job():
         import torch

@@ -72,6 +72,7 @@ def replay(steps, workers):
     return diag.report
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("workers", [0, 4])
 def test_a_real_profile(gpu, workers):
     steps = read_profile(workers)

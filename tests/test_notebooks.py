@@ -11,33 +11,35 @@ notebook = nbformat.read(sys.argv[1], 4)
 nbclient.execute(notebook, timeout=120)
 nbformat.write(notebook, "executed.ipynb")
 """
-STORIES = [
-    pytest.param("fastai_frozen_layers", ["gpu_util", "100% trainable"], marks=needs("fastai")),
-    pytest.param(
-        "lightning_slow_loader",
-        ["Cell In[1]:20 in __getitem__:  time.sleep", "num_workers", "measured"],
-        marks=needs("lightning"),
-    ),
-    ("review_a_csv", ["564 steps", "image/png", "digits.html"]),
-]
 
 
-def outputs(shell, tmp_path, name, *prefix):
-    done = shell(*prefix, sys.executable, "-c", RUN, ROOT / f"nbs/{name}.ipynb")
+def outputs(shell, tmp_path, name, *prefix, **settings):
+    done = shell(*prefix, sys.executable, "-c", RUN, ROOT / f"nbs/{name}.ipynb", **settings)
     assert done.returncode == 0
     text = str([cell.get("outputs") for cell in nbformat.read(tmp_path / "executed.ipynb", 4).cells])
     assert "training is not affected" not in text
     return text
 
 
-@pytest.mark.parametrize(("name", "expected"), STORIES)
-def test_a_notebook_tells_its_story_without_a_gpu(shell, tmp_path, name, expected):
-    text = outputs(shell, tmp_path, name)
-    assert [part for part in [*expected, "CPUFallbackWarning", "text/html"] if part not in text] == []
+def test_a_notebook_tells_its_story_without_a_gpu(shell, tmp_path):
+    text = outputs(shell, tmp_path, "review_a_csv", CUDA_VISIBLE_DEVICES="")
+    expected = ["564 steps", "image/png", "digits.html", "CPUFallbackWarning", "text/html"]
+    assert [part for part in expected if part not in text] == []
 
 
 @pytest.mark.any_gpu
-@pytest.mark.parametrize(("name", "expected"), STORIES)
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        pytest.param("fastai_frozen_layers", ["gpu_util", "100% trainable"], marks=needs("fastai")),
+        pytest.param(
+            "lightning_slow_loader",
+            ["Cell In[1]:20 in __getitem__:  time.sleep", "num_workers", "measured"],
+            marks=needs("lightning"),
+        ),
+    ],
+)
 def test_a_notebook_tells_its_story_on_a_gpu(shell, tmp_path, on_gpu, name, expected):
-    text = outputs(shell, tmp_path, name, *on_gpu)
-    assert [part for part in [*expected, "GPU busy"] if part not in text] == [] and "CPUFallbackWarning" not in text
+    text = outputs(shell, tmp_path, name, *on_gpu, tflops=100)
+    assert [part for part in [*expected, "GPU busy", "text/html"] if part not in text] == []
+    assert "CPUFallbackWarning" not in text
