@@ -194,7 +194,7 @@ def forked(gpu_server, tmp_path):
 
 @pytest.fixture
 def replayed(request, tmp_path):
-    """Like `gpu`, for a job that gives a report, but the present rules judge a recording of its fit.
+    """Like `gpu`, but it gives the run of the job's callback, loaded from a recording for the present rules to judge.
 
     The job itself runs only with --record, which renews the recording, and on a real card.
     """
@@ -202,15 +202,15 @@ def replayed(request, tmp_path):
 
     recording = RECORDINGS / re.sub(r"\W+", "-", request.node.name.removeprefix("test_")).strip("-")
 
-    def report_of(job, **settings):
+    def run_of(job, **settings):
         if not runs_recorded_jobs(request.config):
-            return load(recording).report
-        report, _ = request.getfixturevalue("gpu")(lambda: (job(), last().save("run")), **settings)
+            return load(recording)
+        request.getfixturevalue("gpu")(lambda: (job(), last().save("run")), **settings)
         if request.config.getoption("--record"):
             copy_run(tmp_path / "run", recording)
-        return report
+        return load(tmp_path / "run")
 
-    return report_of
+    return run_of
 
 
 @pytest.fixture

@@ -43,7 +43,8 @@ class Points(Dataset):
     def __getitem__(self, index):
         if self.fails_at and index == self.fails_at[0]:
             raise self.fails_at[1]
-        time.sleep(self.delay_s)
+        if self.delay_s:
+            time.sleep(self.delay_s)
         return torch.rand(4) + index % 2 + random.random(), index % 2
 
 

@@ -58,6 +58,7 @@ def assert_rank_one_is_blamed(folder, output, cause, function):
     assert "training is not affected" not in output
 
 
+@pytest.mark.timed
 @needs("lightning")
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_notebook"])
 def test_lightning(forked, tmp_path, strategy):
@@ -76,6 +77,7 @@ def test_a_failure_in_spawned_ranks_is_recorded(forked, tmp_path):
     assert gpu_callbacks.load(tmp_path / "run").report.ended_by == "MemoryError"
 
 
+@pytest.mark.timed
 @needs("fastai")
 @needs("accelerate")
 def test_fastai(forked, tmp_path):
@@ -83,16 +85,19 @@ def test_fastai(forked, tmp_path):
     assert_rank_one_is_blamed(tmp_path, forked.output, "data.io-bound", "__getitem__")
 
 
+@pytest.mark.timed
 def test_a_plain_loop_under_torchrun(forked, tmp_path):
     def job():
         from torch.distributed.run import main
 
-        main(["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", SCRIPT, "loop", "-", "host"])
+        forking = ["--start-method=fork", "--run-path"]
+        main(["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", *forking, SCRIPT, "loop", "-", "host"])
 
     forked(job, **NO_GPU)
     assert_rank_one_is_blamed(tmp_path, forked.output, "loop.host-code", "tokenise")
 
 
+@pytest.mark.timed
 def test_two_nodes_with_no_shared_disk(forked, tmp_path):
     forked(lambda: run_two_ranks("loop", "-", "host", on_one_node=False), **NO_GPU)
     assert_rank_one_is_blamed(tmp_path / "node0", forked.output, "loop.host-code", "tokenise")

@@ -28,7 +28,7 @@ def source_line(location):
     ids=["hidden-wait", "item", "frozen-but-full", "lightning-item", "fastai-no-workers"],
 )
 def test_a_busy_gpu_raises_no_alarm(replayed, framework, settings):
-    report = replayed(diagnosed(framework, **{"gpu_ms": 40, **SHORT, **settings}))
+    report = replayed(diagnosed(framework, **{"gpu_ms": 40, **SHORT, **settings})).report
     assert (report.verdict, problems(report)) == ("healthy", [])
     assert report.time["data"] < 0.1 * report.wall_s
 
@@ -91,7 +91,7 @@ def test_a_loader_that_reads_from_afar_with_a_full_cache(replayed):
         torch.empty(torch.cuda.mem_get_info()[0] // 2, dtype=torch.uint8, device="cuda")
         return diagnosed("loop", "tabular", 3, io_ms=40, **SHORT)()
 
-    report = replayed(job)
+    report = replayed(job).report
     slow = finding(report, "data.io-bound")
     assert ids(report) == ["data.io-bound", "memory.cached"] and report.gpu_util_pct < 20
     assert slow.change["num_workers"] >= 4 and slow.speedup > 3 and slow.location.function == "read_remote"
@@ -122,26 +122,20 @@ def test_a_hook_on_autograds_thread_is_found_and_numpys_tolist_is_no_sync(gpu):
 
 @pytest.mark.any_gpu
 def test_two_causes_are_listed_by_their_cost(replayed):
-    report = replayed(diagnosed("loop", gpu_ms=5, io_ms=20, host_ms=45, reads_loss=True, samples=320))
+    report = replayed(diagnosed("loop", gpu_ms=5, io_ms=20, host_ms=45, reads_loss=True, samples=320)).report
     assert problems(report) == ["loop.host-code", "data.io-bound"]
 
 
-@pytest.mark.timed
 @pytest.mark.any_gpu
 @pytest.mark.parametrize("framework", ["fastai", "lightning"])
-def test_frozen_and_unfrozen_stand_side_by_side(gpu, framework):
-    def job():
-        from jobs import Job, run
-
-        job = Job(framework, "tabular", 40, samples=720, frozen_epochs=1, io_ms=36, num_workers=1)
-        return run(job, GPUDiag()).reports
-
-    reports = gpu(job)
+def test_frozen_and_unfrozen_stand_side_by_side(replayed, framework):
+    job = diagnosed(framework, "tabular", 40, samples=720, frozen_epochs=1, io_ms=36, num_workers=1)
+    reports = replayed(job).reports
     frozen, unfrozen = reports[-1].stretches
     assert frozen.trainable_pct < 1 and frozen.gpu_util_pct < 65 and unfrozen.gpu_util_pct > 75
     assert reports[0].verdict == "gpu.frozen-layers" and problems(reports[0]) == []
     assert reports[0].findings[0].evidence["unfrozen"] == "measured"
-    assert "100% trainable · GPU busy" in gpu.output
+    assert "100% trainable · GPU busy" in str(reports[-1])
 
 
 @pytest.mark.any_gpu
@@ -149,13 +143,13 @@ def test_frozen_and_unfrozen_stand_side_by_side(gpu, framework):
 def test_a_wait_leads_only_if_unfreezing_would_not_hide_it(replayed, io_ms, verdict):
     report = replayed(
         diagnosed("loop", gpu_ms=40, samples=22000 // io_ms * 2, epochs=1, frozen_epochs=1, io_ms=io_ms, num_workers=1)
-    )
+    ).report
     assert report.verdict == verdict and report.findings[0].change["num_workers"] > 1
     assert verdict != "gpu.frozen-layers" or report.findings[0].evidence["unfrozen"] == "estimated"
 
 
 def test_seven_of_eight_gpus_are_idle(replayed):
-    report = replayed(diagnosed("fastai", gpu_ms=40, **SHORT), gpus=8)
+    report = replayed(diagnosed("fastai", gpu_ms=40, **SHORT), gpus=8).report
     assert report.verdict == "healthy" and sorted(ids(report)) == ["gpu.fp32", "gpu.unused"]
     unused = finding(report, "gpu.unused")
     assert unused.evidence["idle_gpus"] == [1, 2, 3, 4, 5, 6, 7] and "distrib_ctx" in unused.fix
@@ -167,6 +161,7 @@ def test_the_frameworks_mixed_precision_is_seen(gpu, framework):
     assert report.gpu_util_pct > 70 and ids(report) == []
 
 
+@pytest.mark.timed
 def test_mixed_precision_is_not_advised_twice(gpu):
     def job():
         import torch
@@ -187,9 +182,9 @@ def test_heat_throttles_but_the_power_cap_does_not(gpu, throttle, slowdown, verd
     assert gpu(diagnosed(gpu_ms=30, **SHORT), throttle=throttle, slowdown=slowdown).verdict == verdict
 
 
-@pytest.mark.timed
 @pytest.mark.parametrize(
-    ("share", "mib", "pid_offset", "title"), [(0.95, 1, 0, "time"), (0, 8000, 5000, "memory"), (0, 1, 0, None)]
+    ("share", "mib", "pid_offset", "title"),
+    [pytest.param(0.95, 1, 0, "time", marks=pytest.mark.timed), (0, 8000, 5000, "memory"), (0, 1, 0, None)],
 )
 def test_another_process_counts_only_if_it_takes_something(gpu, share, mib, pid_offset, title):
     def job():
