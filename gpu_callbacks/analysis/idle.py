@@ -18,7 +18,6 @@ from gpu_callbacks.analysis.regrouping import by_function, mark_one_offs
 from gpu_callbacks.analysis.timeline import STAGES, Timeline
 from gpu_callbacks.model.facts import Site
 
-PINNED_MIB_PER_S = 11_500  # PCIe 3 x16, the usual link
 SLOWEST_MIB_PER_S = 3_000  # pageable copies on real cards move at least this
 MOST_SCALING = 3.0  # a short phase that a few samples caught must not be blown up to all of its time
 BACKWARD_TO_FORWARD = 2.0  # the host's time, when backward only launches the model's own work
@@ -72,7 +71,7 @@ class IdleTime:
     def _most_idle_s(self, stage: str, rows: pd.DataFrame) -> float:
         """The GPU works for as long as events show it behind. NVML goes unread while a long call holds the GIL."""
         behind_s = float(rows.on_gpu.clip(upper=rows.lag_after).sum())
-        copying_s = (self._timeline.loader(stage).batch_mib or 0) * len(rows) / PINNED_MIB_PER_S
+        copying_s = (self._timeline.loader(stage).batch_mib or 0) * len(rows) / self._facts.card.pinned_mib_per_s
         return float(rows.seconds.sum()) - max(0.0, behind_s - copying_s)
 
     def _with_crowding(self, stage: str, rows: pd.DataFrame, charges: list[Charge]) -> list[Charge]:
@@ -186,7 +185,7 @@ class IdleTime:
         mib = (self._timeline.loader(stage).batch_mib or 0) * len(rows)
         # A blocking copy first waits for the work that is queued before it.
         in_calls_s = host_s(one for one in charges if one.cause is Activity.COPY) - float(rows.lag_before.sum())
-        return max(min(in_calls_s, mib / SLOWEST_MIB_PER_S), mib / PINNED_MIB_PER_S)
+        return max(min(in_calls_s, mib / SLOWEST_MIB_PER_S), mib / self._facts.card.pinned_mib_per_s)
 
     def _with_backward_explained(self, charges: list[Charge]) -> list[Charge]:
         """Backward takes longer than the forward pass explains if it runs hooks, undoes a loop or awaits a rank."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 NVML_LAG_S = 0.1  # a reading of utilisation describes a period that ended about this long ago
+PCIE_3_LANE_MIB_PER_S = 11_500 / 16  # what real cards reach from pinned memory; each generation doubles it
 
 
 @dataclass
@@ -19,6 +20,13 @@ class Gpu:
     memory_mib: float | None = None
     capability: str | None = None
     max_clock_mhz: float | None = None
+    pcie_generation: int | None = None  # the highest that both the card and the machine have
+    pcie_lanes: int | None = None
+
+    @property
+    def pinned_mib_per_s(self) -> float:
+        """How fast its link copies. One that is not known is taken for PCIe 3 with 16 lanes."""
+        return PCIE_3_LANE_MIB_PER_S * 2.0 ** ((self.pcie_generation or 3) - 3) * (self.pcie_lanes or 16)
 
 
 @dataclass

@@ -60,6 +60,9 @@ class Card:
             memory.total / MIB if memory else None,
             "{}.{}".format(*capability) if capability else None,
             _ask(pynvml.nvmlDeviceGetMaxClockInfo, self._handle, pynvml.NVML_CLOCK_SM),
+            # An idle card drops to the first generation, and a slot may have fewer lanes than its card.
+            pcie_generation=_ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, self._handle),
+            pcie_lanes=_ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, self._handle),
         )
 
     def read(self, detailed: bool = True) -> Reading:

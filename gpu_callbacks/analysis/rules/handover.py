@@ -10,7 +10,6 @@ from gpu_callbacks.analysis.calltree import locate
 from gpu_callbacks.analysis.causes import how_often, or_else, times_paid
 from gpu_callbacks.analysis.charges import by_idle_time, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.idle import PINNED_MIB_PER_S
 from gpu_callbacks.analysis.plan import SMALLEST_GAIN, Offer
 from gpu_callbacks.analysis.rule import (
     beyond_the_usual,
@@ -75,7 +74,7 @@ def copying_batches_is_slow(fit: Evidence) -> Offer | None:
     charges, loader = fit.idle.of(Activity.COPY), fit.loader()
     cost_s = idle_s(charges) + sum(fit.idle.unblocked_copy_s.values())
     batch_mib = loader.batch_mib or loader.batch_gpu_mib
-    on_the_wire_s = (batch_mib or 0) * len(fit.rows) / PINNED_MIB_PER_S
+    on_the_wire_s = (batch_mib or 0) * len(fit.rows) / fit.facts.card.pinned_mib_per_s
     # Calls that move a few bytes take the host's time as any launch does.
     if not beyond_the_usual(fit, min(cost_s, 10 * on_the_wire_s) if batch_mib else cost_s):
         return None
