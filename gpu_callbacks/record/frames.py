@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from math import nan
 from typing import Any
 
@@ -13,8 +12,7 @@ from gpu_callbacks.model.facts import NVML_LAG_S, Fit
 from gpu_callbacks.model.tables import MAYBE_INT, SAMPLE_COLUMNS, STEP_COLUMNS, TEXT, Floats, mean_over, table
 
 Columns = dict[str, Floats]
-# Windows counts CPU time in ticks. There a step's share may pass 100%, so that the mean over steps is right.
-CPU_TICK_S = 1 / 64 if sys.platform == "win32" else 0.0
+CLOCKS_AGREE_S = 0.001  # a fine CPU clock never runs this far ahead of the wall clock
 _SAMPLED = ("gpu_util_pct", "mem_used_mib", "mem_total_mib", "cpu_pct", "loader_cpu_pct", "loader_runqueue_pct")
 
 
@@ -56,8 +54,10 @@ def step_frame(fit: Fit, raw: Columns, on_gpu: Columns, samples: Columns, reach_
 
 
 def _share_of_fetch(raw: Columns, name: str) -> Floats:
-    fetch_s = np.where(raw["fetch_s"] > 0, raw["fetch_s"], nan)
-    return np.asarray(100 * np.clip(raw[name], 0, fetch_s + CPU_TICK_S) / fetch_s)
+    """Windows and gVisor count CPU time in ticks. There a step's share may pass 100%, so that the mean is right."""
+    fetch_s, spent_s = np.where(raw["fetch_s"] > 0, raw["fetch_s"], nan), raw[name]
+    holds_a_tick = spent_s > fetch_s + CLOCKS_AGREE_S
+    return np.asarray(100 * np.where(holds_a_tick, spent_s, np.clip(spent_s, 0, fetch_s)) / fetch_s)
 
 
 def _sampled(raw: Columns, samples: Columns, reach_s: float) -> Columns:

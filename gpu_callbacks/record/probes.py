@@ -51,11 +51,17 @@ def _allow_calls_during_capture() -> bool:
     return exchange is not None and exchange(ctypes.byref(ctypes.c_int(RELAXED_CAPTURE_MODE))) == 0
 
 
+def _cpu_clock_is_fine() -> bool:
+    """gVisor's moves once in 10 ms, so that every call would seem to block."""
+    return len({time.thread_time_ns() for _ in range(10)}) > 2
+
+
 class CallProbe:
     """Tells a long call from a short one by the CPU clock of the thread that created this."""
 
     def __init__(self) -> None:
-        self._clock = time.pthread_getcpuclockid(threading.get_ident()) if sys.platform == "linux" else None
+        can_probe = sys.platform == "linux" and _cpu_clock_is_fine()
+        self._clock = time.pthread_getcpuclockid(threading.get_ident()) if can_probe else None
         self._libc_with_gil: Any = ctypes.PyDLL(None) if sys.platform == "linux" else None
 
     def blocks(self) -> bool | None:
