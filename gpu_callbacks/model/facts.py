@@ -179,6 +179,7 @@ class Fit:
     gpus_per_batch: int = 1  # over which DataParallel splits each batch
     util_before_pct: float | None = None  # with this process idle and another one on the card
     peak_allocated_mib: float | None = None
+    steady_peak_mib: float | None = None  # at most this, without the first step and cuDNN's trials of algorithms
     ignore: list[str] = field(default_factory=list)
     machine: Machine = field(default_factory=Machine)
     cuda: Cuda | None = None

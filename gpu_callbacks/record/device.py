@@ -5,10 +5,12 @@ from __future__ import annotations
 from array import array
 from collections import deque
 from itertools import chain
-from math import nan
+from math import isnan, nan
 from typing import Any, NamedTuple
 
 import torch
+
+from gpu_callbacks.model.facts import Fit
 
 MIB = 2**20
 MAX_PENDING = 4096  # steps that the host may run ahead before we stop marking them
@@ -121,12 +123,58 @@ def share_out(between_ms: float, skipped: list[HostTimes], timed: HostTimes, tim
     return list(chain.from_iterable(zip(gaps, [*steps, timed_ms], strict=True)))
 
 
-def allocator_mib(device: str) -> tuple[float, float, float]:
-    """Allocated, reserved, and the peak of allocated since the user last reset it."""
+class Memory(NamedTuple):
+    """PyTorch's allocator at one moment, in MiB."""
+
+    allocated: float = nan
+    reserved: float = nan
+    peak: float = nan  # of allocated, since the user last reset it
+    ever_allocated: float = nan
+    ever_released: float = nan  # from the cache to the driver
+
+
+def allocator_mib(device: str) -> Memory:
     if device.startswith("mps"):
-        return torch.mps.current_allocated_memory() / MIB, torch.mps.driver_allocated_memory() / MIB, nan
+        return Memory(torch.mps.current_allocated_memory() / MIB, torch.mps.driver_allocated_memory() / MIB)
     stats = torch.cuda.memory_stats_as_nested_dict(device) if device.startswith("cuda") else None
     if not stats:
-        return nan, nan, nan
+        return Memory()
     allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-    return allocated["current"] / MIB, reserved["current"] / MIB, allocated["peak"] / MIB
+    return Memory(
+        allocated=allocated["current"] / MIB,
+        reserved=reserved["current"] / MIB,
+        peak=allocated["peak"] / MIB,
+        ever_allocated=allocated["allocated"] / MIB,
+        ever_released=reserved["freed"] / MIB,
+    )
+
+
+class Peaks:
+    """Works out a fit's peaks of memory. PyTorch's own peak is never reset, since the user may be reading it."""
+
+    def __init__(self, fit: Fit, memory: Memory, steps: int) -> None:
+        self._fit, self._peak_before_fit = fit, memory.peak
+        self._before, self._steps_before = memory, steps
+
+    def note(self, now: Memory, steps: int) -> None:
+        """`steps` is how many have ended."""
+        fit = self._fit
+        if now.peak > self._peak_before_fit or now.peak <= now.reserved:  # otherwise it dates from before this fit
+            fit.peak_allocated_mib = max(fit.peak_allocated_mib or 0, round(now.peak, 1))
+        if isnan(now.peak) or steps == self._steps_before:
+            return
+        # For each new shape, cuDNN tries its algorithms in whatever memory is free, and PyTorch then empties its cache.
+        tried_algorithms = now.ever_released > self._before.ever_released and torch.backends.cudnn.benchmark
+        if self._steps_before and not tried_algorithms:
+            reached = _highest_between(self._before, now, steps - self._steps_before)
+            fit.steady_peak_mib = max(fit.steady_peak_mib or 0, round(reached, 1))
+        self._before, self._steps_before = now, steps
+
+
+def _highest_between(before: Memory, now: Memory, steps: int) -> float:
+    """A new peak is exact. Under an older one, a step held no more than it allocated, nor more than was reserved."""
+    if now.peak > before.peak:
+        return now.peak
+    allocated_in_a_step = (now.ever_allocated - before.ever_allocated) / steps
+    most_reserved = now.reserved + now.ever_released - before.ever_released
+    return min(now.peak, max(before.allocated, now.allocated) + allocated_in_a_step, most_reserved)

@@ -11,7 +11,7 @@ from typing import Any
 from gpu_callbacks.model.containment import tell
 from gpu_callbacks.model.facts import Fit, Loader
 from gpu_callbacks.record.batches import BatchSizes, describe_batch
-from gpu_callbacks.record.device import SHORT_STEP_S, GpuClock, allocator_mib
+from gpu_callbacks.record.device import SHORT_STEP_S, GpuClock, Memory, Peaks, allocator_mib
 from gpu_callbacks.record.recording import GPU_TIMING, MOST_ROWS_IN_DOUBT, Recording
 from gpu_callbacks.record.schedstat import RunQueue
 
@@ -46,14 +46,14 @@ class StepTimer:
         self._last_end = self._began = self._read_at = recording.origin
         self._size: float | None = None  # known once the step's first batch has come
         self._has_events = True  # whether the running step is timed on the GPU
-        self._peak_before = nan
         self._read_period_s = SHORTEST_READ_PERIOD_S
         # A step's wait for data may come in pieces: `iter()`, a fetch that failed, a batch from each of two loaders.
         self._fetch_s = self._fetch_cpu_s = self._fetch_queued_s = 0.0
         self._cpu_mark = self._queued_mark = self._last_fetch_s = nan
         self.counts = {"train": 0, "valid": 0}
         self.step_s = 0.0  # a running mean
-        self.memory = (nan, nan, nan)  # as `allocator_mib` gives it
+        self.memory = Memory()
+        self._peaks = Peaks(self._fit, self.memory, steps=0)
         self.fetching_since: float | None = None
         self.on_first_batch: Callable[[], None] = lambda: None
         self.stage, self.phase = "train", "between"  # the stack sampler reads these
@@ -63,7 +63,7 @@ class StepTimer:
             self._recording.gpu_times.extend([nan] * 2 * self._recording.step_count)
             self._clock = GpuClock(device, self._recording.gpu_times)
         self.memory = allocator_mib(device)
-        self._peak_before = self.memory[2]
+        self._peaks = Peaks(self._fit, self.memory, self._recording.step_count)
 
     @property
     def in_step(self) -> bool:
@@ -189,15 +189,15 @@ class StepTimer:
         try:
             if self._clock:
                 self._clock.collect(last)
-            self.memory = _, reserved, peak = allocator_mib(self._fit.device or "")
+            self.memory = allocator_mib(self._fit.device or "")
         except Exception as error:
             self._drop_clock(error)
             return
-        if peak > self._peak_before or peak <= reserved:  # otherwise it dates from before this fit
-            self._fit.peak_allocated_mib = max(self._fit.peak_allocated_mib or 0, round(peak, 1))
+        # Within `end_step`, the step that has just ended has no row yet.
+        self._peaks.note(self.memory, self._recording.step_count + (0 if last else 1))
 
     def _drop_clock(self, error: Exception) -> None:
-        self._clock, self.memory = None, (nan, nan, nan)
+        self._clock, self.memory = None, Memory()
         tell(self._fit.faults, GPU_TIMING, error)
 
     def close(self) -> None:

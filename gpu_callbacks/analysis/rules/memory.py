@@ -36,6 +36,14 @@ def _outside_mib(fit: Evidence) -> float:
     return max(0, known((fit.steps.mem_used_mib - fit.steps.mem_reserved_mib).median()) or 0)
 
 
+def _steady_peak_mib(fit: Evidence) -> float | None:
+    """Without what `cudnn.benchmark` borrows to try its algorithms in, which is any memory that is free."""
+    if fit.facts.steady_peak_mib is not None:
+        return fit.facts.steady_peak_mib
+    peak, reserved = fit.facts.peak_allocated_mib, known(fit.steps.mem_reserved_mib.iloc[1:].max())
+    return None if peak is None or reserved is None else min(peak, reserved)
+
+
 def _growth(fit: Evidence) -> Growth | None:
     steps = fit.steps[fit.steps.stage == "train"].dropna(subset="mem_allocated_mib").iloc[1:]
     if len(steps) < GROWTH_PARTS:
@@ -50,7 +58,7 @@ def _growth(fit: Evidence) -> Growth | None:
     if not fit.total_mib:
         return Growth(rate, grown, None)
     # A step needs room above what rests between steps.
-    in_step = max(0, (fit.facts.peak_allocated_mib or 0) - allocated.max() - rate)
+    in_step = max(0, (_steady_peak_mib(fit) or 0) - allocated.max() - rate)
     left = max(0, fit.total_mib - _outside_mib(fit) - in_step - allocated[-1]) / rate
     return Growth(rate, grown, int(number[-1] + left) + 1) if left < GROWTH_HORIZON * len(steps) else None
 
@@ -141,10 +149,10 @@ def peak_close_to_the_limit(fit: Evidence) -> Finding | None:
     need_steps(fit)
     reserved = need(known(fit.steps.mem_reserved_mib.max()), "PyTorch's own count of memory is not in the file")
     total = need(fit.total_mib, "the card's size is unknown")
-    outside = _outside_mib(fit)
-    if max(reserved, fit.facts.peak_allocated_mib or 0) + outside < NEAR_LIMIT_SHARE * total:
+    outside, steady_peak = _outside_mib(fit), _steady_peak_mib(fit)
+    if max(reserved, steady_peak or 0) + outside < NEAR_LIMIT_SHARE * total:
         return None
-    peak = need(fit.facts.peak_allocated_mib, "the peak of allocated memory is not known for this fit alone")
+    peak = need(steady_peak, "the peak of allocated memory is not known for this fit alone")
     if peak + outside < NEAR_LIMIT_SHARE * total:
         return None
     spills = fit.facts.machine.system == "Windows" or fit.facts.machine.wsl
