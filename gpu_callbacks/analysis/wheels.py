@@ -23,6 +23,8 @@ BUILDS = {
     (2, 13): (126, 130),
     (2, 14): (126, 130),
 }
+RELEASED_WITH_TORCH = ("torchvision", "torchaudio")  # so each of its indexes has them
+BUILT_FOR_ONE_TORCH = ("torchcodec", "torchao", "xformers", "flash-attn")
 PICKER = "https://pytorch.org/get-started/locally/"
 
 
@@ -58,19 +60,25 @@ def install_command(machine: Machine, capability: str | None, any_driver: bool =
         if builds := [build for build in BUILDS[release] if _suits(build, driver_cuda, capability)]:
             kept = release == own and not installed.is_prerelease
             pin = f"torch=={installed.public}" if kept else '"torch=={}.{}.*"'.format(*release)
-            names = " ".join([pin, *(name for name in ("torchvision", "torchaudio") if name in machine.versions)])
-            # Without --force-reinstall, pip keeps any build of the same version.
-            return _pip(
-                machine,
-                f"install --force-reinstall {names} --index-url https://download.pytorch.org/whl/cu{max(builds)}",
-            )
+            return _reinstall(machine, pin, max(builds))
     return None
 
 
-def _pip(machine: Machine, arguments: str) -> str:
+def _reinstall(machine: Machine, torch: str, build: int) -> str:
+    names = " ".join([torch, *(name for name in RELEASED_WITH_TORCH if name in machine.versions)])
+    # Without --force-reinstall, pip keeps any build of the same version.
+    lines = [
+        f"{_pip(machine)} install --force-reinstall {names} --index-url https://download.pytorch.org/whl/cu{build}"
+    ]
+    if others := [name for name in BUILT_FOR_ONE_TORCH if name in machine.versions]:
+        lines.append(f"then install {', '.join(others)} again, built for that torch")
     if machine.notebook:
-        return f"%pip {arguments}\nthen restart the kernel"
-    python = [machine.executable or "python"]
-    return (
-        f"{subprocess.list2cmdline(python) if machine.system == 'Windows' else shlex.join(python)} -m pip {arguments}"
-    )
+        lines.append("then restart the kernel")
+    return "\n".join(lines)
+
+
+def _pip(machine: Machine) -> str:
+    if machine.notebook:
+        return "%pip"
+    quoted = subprocess.list2cmdline if machine.system == "Windows" else shlex.join
+    return quoted([machine.executable or "python", "-m", "pip"])

@@ -38,7 +38,10 @@ class Machine:
     service: str | None = None  # Colab, Kaggle or SageMaker
     container: bool = False
     wsl: bool = False
-    cores: float | None = None  # after affinity and cgroup limits
+    slurm_job: bool = False
+    slurm_gave_gpus: bool = False
+    cores: float | None = None  # after affinity and cgroup limits; each vCPU or hyperthread counts as one
+    physical_cores: float | None = None  # that those run on
     ram_free_mib: float | None = None
     shm_free_mib: float | None = None  # in /dev/shm, where workers put their batches
     versions: dict[str, str] = field(default_factory=dict)  # python, torch, torch_cuda, driver, driver_cuda, ...
@@ -178,6 +181,7 @@ class Fit:
     accumulation: int = 1  # batches to an update, where the framework says so
     gpus_per_batch: int = 1  # over which DataParallel splits each batch
     util_before_pct: float | None = None  # with this process idle and another one on the card
+    clock_before_mhz: float | None = None  # at that reading
     peak_allocated_mib: float | None = None
     steady_peak_mib: float | None = None  # at most this, without the first step and cuDNN's trials of algorithms
     ignore: list[str] = field(default_factory=list)

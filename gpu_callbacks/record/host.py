@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-CGROUP = Path("/sys/fs/cgroup")
+CGROUP, OWN_CGROUPS, CPUS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"), Path("/sys/devices/system/cpu")
 
 
 def _words(path: Path) -> list[str]:
@@ -20,17 +20,19 @@ def _words(path: Path) -> list[str]:
         return []
 
 
-def _cgroups(root: Path) -> list[Path]:
-    """This process's cgroup and those above it: any of them may set the limit."""
-    own = next((word[4:] for word in _words(Path("/proc/self/cgroup")) if word.startswith("0::/")), "")
-    return [root / folder for folder in (Path(own), *Path(own).parents)]
+def _cgroups(controller: str = "") -> list[Path]:
+    """This process's cgroup and those above it: any may set the limit. Version 1 has a tree for each controller."""
+    entries = (word.split(":", 2) for word in _words(OWN_CGROUPS) if word.count(":") >= 2)
+    own = Path(next((path for _, names, path in entries if controller in names.split(",")), "").lstrip("/"))
+    return [own, *own.parents]
 
 
 def _cpu_quota(root: Path) -> tuple[float, Path] | None:
     """The tightest quota in cores, and the file that counts its use."""
-    limits = [(_words(folder / "cpu.max"), folder / "cpu.stat") for folder in _cgroups(root)]
-    version_1 = _words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us")
-    limits.append((version_1, root / "cpuacct/cpuacct.usage"))
+    limits = [(_words(root / group / "cpu.max"), root / group / "cpu.stat") for group in _cgroups()]
+    for group in _cgroups("cpu"):
+        words = _words(root / "cpu" / group / "cpu.cfs_quota_us") + _words(root / "cpu" / group / "cpu.cfs_period_us")
+        limits.append((words, root / "cpuacct" / group / "cpuacct.usage"))
     quotas = [
         (int(words[0]) / int(words[1]), usage) for words, usage in limits if len(words) == 2 and words[0].isdigit()
     ]
@@ -38,11 +40,13 @@ def _cpu_quota(root: Path) -> tuple[float, Path] | None:
 
 
 def free_ram_mib(root: Path = CGROUP) -> float:
+    limits = [(root / group / "memory.max", "anon") for group in _cgroups()]
+    limits += [(root / "memory" / group / "memory.limit_in_bytes", "total_rss") for group in _cgroups("memory")]
     free = [psutil.virtual_memory().available]
-    for folder in _cgroups(root):
-        limit, stat = _words(folder / "memory.max"), _words(folder / "memory.stat")
-        if limit and limit[0].isdigit() and "anon" in stat:
-            free.append(int(limit[0]) - int(stat[stat.index("anon") + 1]))
+    for file, in_use in limits:
+        limit, stat = _words(file), _words(file.with_name("memory.stat"))
+        if limit and limit[0].isdigit():
+            free.append(int(limit[0]) - (int(stat[stat.index(in_use) + 1]) if in_use in stat else 0))
     return round(float(min(free)) / 2**20)
 
 
@@ -64,6 +68,11 @@ class Cores:
         if (quota := _cpu_quota(root)) and quota[0] < self.count:
             self.count, self._usage = quota
         self._before = self._busy_and_total()
+
+    def physical(self, cpus: Path = CPUS) -> float | None:
+        """How many cores the allowed vCPUs or hyperthreads run on. None where the system does not tell."""
+        siblings = {"".join(_words(cpus / f"cpu{cpu}/topology/thread_siblings_list")) for cpu in self._allowed}
+        return None if "" in siblings else min(len(siblings), self.count)
 
     def busy_pct(self) -> float | None:
         """Since the last answer. None if that is too recent: the kernel counts in hundredths of a second."""

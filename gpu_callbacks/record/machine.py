@@ -6,8 +6,11 @@ import os
 import platform
 import subprocess
 import sys
+from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
+from gpu_callbacks.analysis.wheels import BUILT_FOR_ONE_TORCH, RELEASED_WITH_TORCH, has_kernels
 from gpu_callbacks.model.facts import Cuda, Gpu, Machine
 from gpu_callbacks.model.version import __version__
 from gpu_callbacks.record.background import Call
@@ -20,7 +23,8 @@ _SERVICES = {  # Kaggle's image is built on Colab's, so it comes first
     "Colab": ("COLAB_RELEASE_TAG", "COLAB_GPU"),
     "SageMaker": ("SAGEMAKER_APP_TYPE", "SAGEMAKER_INTERNAL_IMAGE_URI", "SM_CURRENT_HOST", "SM_TRAINING_ENV"),
 }
-_PACKAGES = ("torch", "torchvision", "torchaudio", "fastai", "lightning", "pytorch_lightning", "transformers", "numpy")
+_PACKAGES = ("torch", "fastai", "lightning", "pytorch_lightning", "transformers", "numpy")
+_SLURM_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
 _DRIVER_PROBE = """
 import ctypes, sys
 cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
@@ -33,11 +37,12 @@ if not (cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)) or cuda.cuD
 def describe_machine() -> Machine:
     """What can be said without touching CUDA or NVML."""
     versions = {"python": platform.python_version(), "gpu_callbacks": __version__}
-    for name in _PACKAGES:
+    for name in (*_PACKAGES, *RELEASED_WITH_TORCH):
         if version := getattr(sys.modules.get(name), "__version__", None):
             versions[name] = str(version)
     if (torch := sys.modules.get("torch")) and torch.version.cuda:
         versions["torch_cuda"] = torch.version.cuda
+    cores = Cores()
     return Machine(
         system=platform.system(),
         architecture=platform.machine(),
@@ -46,7 +51,10 @@ def describe_machine() -> Machine:
         service=next((name for name, marks in _SERVICES.items() if any(mark in os.environ for mark in marks)), None),
         container=os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"),
         wsl="microsoft" in platform.release().lower(),
-        cores=Cores().count,
+        slurm_job="SLURM_JOB_ID" in os.environ,
+        slurm_gave_gpus=any(os.environ.get(name) for name in _SLURM_GPUS),
+        cores=cores.count,
+        physical_cores=cores.physical(),
         ram_free_mib=free_ram_mib(),
         shm_free_mib=free_shared_memory_mib(),
         versions=versions,
@@ -65,9 +73,10 @@ def probe_cuda(machine: Machine, device: str | None, asked_before: bool = False)
     on_cuda = (device or "").startswith("cuda")
     if on_cuda and torch.cuda.is_initialized():
         _ask_torch(cuda, device)
-        return cuda
+        if cuda.capability is None or has_kernels(cuda.arch_list, cuda.capability):
+            return cuda
     cuda.nvml_error, versions, machine.gpus = Call(_ask_nvml).result(PROBE_TIMEOUT_S) or ("timeout", {}, [])
-    machine.versions.update(versions)
+    machine.versions |= versions | _installed_companions(imported=machine.versions)
     cuda.nvidia_hardware = bool(machine.gpus) or has_nvidia_card()
     cuda.emulated = machine.architecture == "x86_64" and "ARM64" in platform.version()
     if not torch.version.cuda:
@@ -90,6 +99,15 @@ def has_nvidia_card(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
         )
     except OSError:
         return False
+
+
+def _installed_companions(imported: dict[str, str]) -> dict[str, str]:
+    """Another build of torch breaks these, whether or not the program has imported them yet."""
+    versions = {}
+    for name in (*RELEASED_WITH_TORCH, *BUILT_FOR_ONE_TORCH):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = imported.get(name) or metadata.version(name)
+    return versions
 
 
 def _other_gpu() -> str | None:

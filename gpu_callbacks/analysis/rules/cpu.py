@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 
+from gpu_callbacks.analysis.causes import or_else
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.frameworks import framework_of
 from gpu_callbacks.analysis.rule import Unknown, need, rule
 from gpu_callbacks.analysis.wheels import LEAST_DRIVER, PICKER, has_kernels, install_command, major
-from gpu_callbacks.model.facts import Cuda, Fit
+from gpu_callbacks.model.facts import Cuda, Fit, Machine
 from gpu_callbacks.model.ids import FINDING_IDS
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import duration
@@ -21,6 +21,10 @@ _SWITCHES = {
     "Kaggle": "Choose Settings > Accelerator > GPU, then run the notebook again",
     "SageMaker": "Change the instance type to one with a GPU, such as ml.g4dn.xlarge",
 }
+_MISMATCH = "The loaded driver and its libraries differ in version, as they do after an upgrade."
+_NO_COMPATIBILITY_LIBRARIES = (
+    "Take /usr/local/cuda/compat out of LD_LIBRARY_PATH, or remove the cuda-compat package and run ldconfig"
+)
 _START_FAILURES = re.compile(
     r"Error (80[2-4]|999)|unknown error|mismatch|unsupported display driver|re-initialize", re.I
 )
@@ -50,10 +54,9 @@ def why_no_gpu(fit: Fit) -> Finding | None:
         return None
     if cuda.other_gpu or cuda.device_count:
         return _unsupported(fit, cuda) or _not_selected(fit, cuda)
-    causes: tuple[Callable[[Fit, Cuda], Finding | None], ...] = (_broken, _no_driver, _cpu_build, _old_driver, _hidden)
-    return (
-        next(filter(None, (cause(fit, cuda) for cause in causes)), None) or _no_start(fit, cuda) or _no_gpu(fit, cuda)
-    )
+    causes = (_none_from_slurm, _broken, _no_driver, _cpu_build, _old_driver, _hidden, _withheld, _no_start, _no_gpu)
+    finding = next(filter(None, (cause(fit, cuda) for cause in causes)))
+    return None if cuda.chose_cpu and finding.id == "cpu.no-gpu" else finding
 
 
 def _failed_in_start_up(fit: Fit) -> bool:
@@ -63,13 +66,9 @@ def _failed_in_start_up(fit: Fit) -> bool:
 
 def _cards(fit: Fit) -> str:
     names = [gpu.name or "NVIDIA GPU" for gpu in fit.machine.gpus]
-    return (
-        f"{len(names)} GPUs ({', '.join(sorted(set(names)))})"
-        if len(names) > 1
-        else f"a GPU ({names[0]})"
-        if names
-        else "a GPU"
-    )
+    if len(names) > 1:
+        return f"{len(names)} GPUs ({', '.join(sorted(set(names)))})"
+    return f"a GPU ({names[0]})" if names else "a GPU"
 
 
 def _capability(fit: Fit) -> str | None:
@@ -82,6 +81,34 @@ def _reinstall(fit: Fit, capability: str | None) -> str:
     if command := install_command(fit.machine, capability, any_driver=True):
         return f"Update the NVIDIA driver, then run\n{command}"
     return f"No release of PyTorch known here supports this card. See {PICKER}"
+
+
+def _none_from_slurm(fit: Fit, cuda: Cuda) -> Finding | None:
+    """Where Slurm does not manage the cards, a job sees them without asking."""
+    machine = fit.machine
+    if not machine.slurm_job or machine.slurm_gave_gpus or cuda.nvml_error == "mismatch":
+        return None
+    if machine.gpus and not _is_hidden(fit, cuda):
+        return None
+    return Finding(
+        "cpu.no-gpu",
+        "Slurm has given this job no GPU",
+        "A job gets only the GPUs that it asks for, so training runs on the CPU.",
+        "Add --gres=gpu:1 to sbatch, srun or salloc, and choose a partition that has GPUs. sinfo -o '%P %G' lists them",
+    )
+
+
+def _withheld(fit: Fit, cuda: Cuda) -> Finding | None:
+    """The bus shows a card and the driver answers, but it lists none."""
+    if not cuda.nvidia_hardware or cuda.nvml_error or fit.machine.gpus:
+        return None
+    return Finding(
+        "cpu.no-gpu",
+        "This process has been given no GPU",
+        "The machine has an NVIDIA card and a driver, but NVML lists no card to this process.",
+        "Ask the scheduler or the container for one, as with sbatch --gres=gpu:1 or docker run --gpus all\n"
+        "On your own machine, sudo dmesg | grep NVRM says why the driver left it out",
+    )
 
 
 def _broken(fit: Fit, cuda: Cuda) -> Finding | None:
@@ -97,20 +124,45 @@ def _no_start(fit: Fit, cuda: Cuda) -> Finding | None:
 
 def _failed_start(fit: Fit, cuda: Cuda) -> Finding:
     error = cuda.error or ""
-    mismatch = cuda.nvml_error == "mismatch" or bool(re.search("Error 80[34]", error))
-    if "re-initialize" in error:
-        fix = 'This process was forked after CUDA had started. Use multiprocessing.set_start_method("spawn")'
-    elif mismatch:
-        fix = "Reboot (sudo reboot), so that the new driver is loaded. If that is not enough, install the driver again"
-    else:
-        fix = "Restart Python. If it fails again: sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm, or reboot"
-    if fit.machine.system == "Windows":
-        fix = "Restart Windows. If that is not enough, install the NVIDIA driver again"
-    cause = "The loaded driver and its libraries differ in version, as they do after an upgrade. " * mismatch
     code = re.search(r"Error \d+[^.(]*", error)
     said = f"CUDA says: {code[0] if code else error[:200]}" if error else f"NVML says: {cuda.nvml_error}"
+    cause, fix = _why_cuda_failed(fit, cuda)
     evidence = {"cuda_error": cuda.error, "nvml_error": cuda.nvml_error}
-    return Finding("cpu.broken-driver", "The NVIDIA driver fails to start", cause + said, fix, evidence=evidence)
+    detail = f"{cause} {said}".strip()
+    return Finding("cpu.broken-driver", "The NVIDIA driver fails to start", detail, fix, evidence=evidence)
+
+
+def _why_cuda_failed(fit: Fit, cuda: Cuda) -> tuple[str, str]:
+    """The cause, where the error shows it, and the fix."""
+    error, machine = cuda.error or "", fit.machine
+    if "re-initialize" in error:
+        return "", 'This process was forked after CUDA had started. Use multiprocessing.set_start_method("spawn")'
+    mismatch = cuda.nvml_error == "mismatch" or bool(re.search("Error 80[34]", error))
+    if machine.system == "Windows":
+        return _MISMATCH if mismatch else "", "Restart Windows. If that is not enough, install the NVIDIA driver again"
+    if "Error 802" in error:
+        fix = "install nvidia-fabricmanager in the driver's version, then run sudo systemctl start nvidia-fabricmanager"
+        return "Cards that are joined by NVSwitch need NVIDIA's fabric manager to be running.", _as_root(machine, fix)
+    if "Error 804" in error and cuda.nvml_error != "mismatch":
+        other_way = "Or use an image for the CUDA version that nvidia-smi shows, or update the host's driver"
+        if not machine.container:
+            other_way = f"If there is neither, the driver may have been upgraded. {_as_root(machine, 'reboot')}"
+        cause = "CUDA's compatibility libraries are in use, and they do not support this card on an older driver."
+        return cause, f"{_NO_COMPATIBILITY_LIBRARIES}\n{other_way}"
+    if mismatch:
+        fix = "reboot (sudo reboot), so that the new driver is loaded. If that is not enough, install the driver again"
+        if machine.container and cuda.nvml_error != "mismatch":  # then CUDA's library may be the image's own
+            return _MISMATCH, "\n".join(or_else(_NO_COMPATIBILITY_LIBRARIES, [_as_root(machine, fix)]))
+        return _MISMATCH, _as_root(machine, fix)
+    fix = "run sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm, or reboot"
+    return "", f"Restart Python, and see whether it fails again. {_as_root(machine, fix)}"
+
+
+def _as_root(machine: Machine, fix: str) -> str:
+    """Says who can do it, and where."""
+    if machine.slurm_job:
+        return f"Try another node, and ask the cluster's administrators to {fix}"
+    return f"On the container's host, {fix}" if machine.container else f"As an administrator, {fix}"
 
 
 def _no_driver(fit: Fit, cuda: Cuda) -> Finding | None:
@@ -176,28 +228,32 @@ def _old_driver(fit: Fit, cuda: Cuda) -> Finding | None:
     )
 
 
-def _hidden(fit: Fit, cuda: Cuda) -> Finding | None:
+def _is_hidden(fit: Fit, cuda: Cuda) -> bool:
     # A UUID that CUDA did not find, where NVML has cards, hides them as well as a wrong number does.
     names_a_uuid = (cuda.visible_devices or "").strip().startswith(UUID_PREFIXES) and fit.command is None
-    cards = max(1, len(fit.machine.gpus))
-    if not (cuda.nvidia_hardware and (names_a_uuid or hides_every_gpu(cuda.visible_devices, cards))):
+    return names_a_uuid or hides_every_gpu(cuda.visible_devices, max(1, len(fit.machine.gpus)))
+
+
+def _hidden(fit: Fit, cuda: Cuda) -> Finding | None:
+    if not (cuda.nvidia_hardware and _is_hidden(fit, cuda)):
         return None
     unset = "Remove-Item Env:CUDA_VISIBLE_DEVICES" if fit.machine.system == "Windows" else "unset CUDA_VISIBLE_DEVICES"
-    in_notebook = "Restart the kernel, and before importing torch run\n%env CUDA_VISIBLE_DEVICES=0"
+    if fit.machine.slurm_job:  # without it, the job could take cards that belong to others
+        fix = "Remove the line that sets it: Slurm sets it to the job's own GPUs"
+    elif fit.machine.notebook:
+        fix = "Restart the kernel, and before importing torch run\n%env CUDA_VISIBLE_DEVICES=0"
+    else:
+        fix = f"Remove the line that sets it, or before starting Python run\n{unset}"
     return Finding(
         "cpu.hidden",
         "CUDA_VISIBLE_DEVICES hides every GPU",
         f'The machine has {_cards(fit)}, numbered from 0, but CUDA_VISIBLE_DEVICES is "{cuda.visible_devices}".',
-        in_notebook
-        if fit.machine.notebook
-        else f"Remove the line that sets it, or before starting Python run\n{unset}",
+        fix,
         evidence={"visible_devices": cuda.visible_devices},
     )
 
 
-def _no_gpu(fit: Fit, cuda: Cuda) -> Finding | None:
-    if cuda.chose_cpu:
-        return None
+def _no_gpu(fit: Fit, cuda: Cuda) -> Finding:
     fix = _SWITCHES.get(fit.machine.service or "", "Use a machine with a GPU")
     if fit.machine.container and not fit.machine.service:
         fix += ", and start the container with docker run --gpus all"
