@@ -9,12 +9,14 @@ from math import inf
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.charges import LOADING, Charge, host_s, idle_s
 from gpu_callbacks.analysis.idle import IdleTime
-from gpu_callbacks.analysis.timeline import STAGES, Timeline
+from gpu_callbacks.analysis.timeline import STAGES, Timeline, weighted_mean
 from gpu_callbacks.analysis.workload import Cause, Stage, Work, Workers, Workload
 
 WAITING = "waiting for the GPU"
 WAITING_SHARE = 0.2  # of the GPU's time: a host that waits for less is what limits the step
 STARVED_SHARE = 0.05  # of the time: a shorter wait for workers is their jitter, and says nothing of their pace
+BUSY_WORKER_SHARE = 0.8  # of the wait for it: samples miss the rest of a worker's fetching
+SECOND_THREAD_YIELD = 0.3  # what a core's second hyperthread adds to it, at best
 
 
 def cause_of(charge: Charge) -> Cause:
@@ -34,9 +36,36 @@ def workload_of(timeline: Timeline, idle: IdleTime) -> Workload:
 
 def workers_explain_the_wait(timeline: Timeline, idle: IdleTime, stage: str) -> bool:
     """False if they fetched for far less time than training waited, so that batches are held up on their way."""
-    batch_ms = timeline.loader(stage).worker_batch_ms
+    loader = timeline.loader(stage)
+    if loader.worker_batch_ms is None:
+        return True
+    fetching_s = loader.worker_batch_ms / 1000 * len(timeline.of_stage(stage))
     waited_s = idle_s(idle.of(Activity.WORKERS, stage=stage))
-    return batch_ms is None or batch_ms / 1000 * len(timeline.of_stage(stage)) >= waited_s / 2
+    if loader.pin_memory:  # one thread pins the batches of all workers, so they are the limit only if each is busy
+        return fetching_s / (loader.num_workers or 1) >= BUSY_WORKER_SHARE * waited_s
+    return fetching_s >= waited_s / 2
+
+
+def physical_cores(timeline: Timeline) -> float | None:
+    """Those under this rank's share of the vCPUs. Where that is not known, each is taken for a core."""
+    machine, cores = timeline.facts.machine, timeline.cores
+    if cores and machine.cores and machine.physical_cores:
+        return cores * machine.physical_cores / machine.cores
+    return cores
+
+
+def _cores_worth(timeline: Timeline) -> float:
+    """What all of them give in a second, in CPU seconds like those measured, which sharing may have slowed already."""
+    threads, physical = timeline.cores, physical_cores(timeline)
+    if not (threads and physical):
+        return inf
+
+    def work(busy_threads: float) -> float:
+        return min(busy_threads, physical) + SECOND_THREAD_YIELD * max(0.0, busy_threads - physical)
+
+    busy_pct = weighted_mean(timeline.steps.cpu_pct[timeline.train.index], timeline.train.seconds)
+    busy = max(physical, threads * (busy_pct or 0) / 100)
+    return work(threads) * busy / work(busy)
 
 
 def _first_batch_costs(timeline: Timeline, train: Stage) -> dict[Cause, float]:
@@ -79,6 +108,7 @@ def _stage(timeline: Timeline, idle: IdleTime, name: str) -> Stage:
         serial=frozenset(serial),
         per_epoch_s=_per_epoch_s(charges),
         cores=timeline.cores or inf,
+        cores_worth=_cores_worth(timeline),
         host_threads=min(timeline.facts.model.threads or 1, timeline.cores or 1) if timeline.on_cpu else 1,
     )
     return _with_workers(timeline, name, stage, starved_s)

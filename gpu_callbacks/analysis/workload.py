@@ -48,12 +48,13 @@ class Workers:
         """All of them fetch at once, and may share cores."""
         return self.batch_s + self.cpu_s * max(0.0, self.count / cores - 1)
 
-    def wait_s(self, batches: float, step_s: float, host_cpu_s: float, cores: float) -> float:
+    def wait_s(self, batches: float, step_s: float, host_cpu_s: float, cores: float, worth: float) -> float:
         """In one pass, after its first batch. Batches come in rounds, and the last round still has to be trained on."""
         later_rounds = math.ceil(batches / self.count) - 1
         if self.count + 1 > cores:
             cores *= SHARED_CORE_YIELD
-        supply_s = max(later_rounds * self.batch_s, (batches - self.count) * (self.cpu_s + host_cpu_s) / cores)
+        computing_s = (batches - self.count) * (self.cpu_s + host_cpu_s) / min(cores, worth)
+        supply_s = max(later_rounds * self.batch_s, computing_s)
         return max(0.0, supply_s - later_rounds * self.count * step_s)
 
 
@@ -71,6 +72,7 @@ class Stage:
     per_epoch_s: Mapping[Cause, float] = field(default_factory=dict)  # over all passes
     workers: Workers | None = None
     cores: float = math.inf
+    cores_worth: float = math.inf  # less than their number where two of them are threads of one core
     host_threads: float = 1  # the cores that the training process keeps busy while it runs
 
     @property
@@ -88,7 +90,8 @@ class Stage:
             return 0.0
         # A host that waits for the GPU spins, so it needs its core for the whole step.
         host_cpu_s = self.host_threads * (self.step_s if Activity.LAUNCH in self.serial else self.host_s)
-        return self.passes * self.workers.wait_s(self.steps / self.passes, self.step_s, host_cpu_s, self.cores)
+        batches = self.steps / self.passes
+        return self.passes * self.workers.wait_s(batches, self.step_s, host_cpu_s, self.cores, self.cores_worth)
 
     @property
     def seconds(self) -> float:

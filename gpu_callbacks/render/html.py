@@ -126,7 +126,8 @@ def _machine(fit: Fit) -> dict[str, str]:
         machine.service,
         machine.container and "in a container",
         machine.notebook and "in a notebook",
-        machine.cores and units.count(machine.cores, "core"),
+        machine.cores and units.count(machine.physical_cores or machine.cores, "core"),
+        machine.cores and machine.physical_cores not in (None, machine.cores) and units.count(machine.cores, "vCPU"),
         machine.ram_free_mib and f"{units.memory(machine.ram_free_mib)} of RAM free",
     ]
     rows["Versions"] = [f"{name} {version}" for name, version in machine.versions.items()]

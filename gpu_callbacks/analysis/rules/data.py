@@ -7,7 +7,7 @@ from typing import Any
 
 from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
-from gpu_callbacks.analysis.calibrate import cause_of, workers_explain_the_wait
+from gpu_callbacks.analysis.calibrate import cause_of, physical_cores, workers_explain_the_wait
 from gpu_callbacks.analysis.causes import Culprit, how_often, mostly_per_epoch, or_else, slowing_down
 from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, Charge, host_s, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
@@ -125,7 +125,10 @@ def _examine(fit: Evidence, parts: list[_Part]) -> _SlowLoader:
     name = _kind(fit, part, shares, setting)
     if blocked or name in ("data.no-cores", "data.slow"):
         setting = None
-    return _SlowLoader(name, parts, stages, shares, loader_culprits(fit, part.causes, "train"), setting, blocked)
+    culprits = loader_culprits(fit, part.causes, "train")
+    if _is_held_up(fit, part):  # then no line that the workers run is at fault
+        culprits, blocked = [Culprit(remedy=None, location=None, library=None, share=1.0)], None
+    return _SlowLoader(name, parts, stages, shares, culprits, setting, blocked)
 
 
 def _finding(fit: Evidence, slow: _SlowLoader) -> Finding:
@@ -176,7 +179,7 @@ def _shares(fit: Evidence, part: _Part) -> tuple[float, float] | None:
     if not fit.loader().num_workers:
         return fit.loader_shares("train")
     if part is _DATASET:
-        return fit.loader_shares("train") if workers_explain_the_wait(fit, fit.idle, "train") else None
+        return None if _is_held_up(fit, part) else fit.loader_shares("train")
     cpu_pct = weighted_mean(fit.steps.wait_cpu_pct[fit.train.index], fit.train.data)
     working_s = host_s(one for one in fit.idle.charges if one.stage == "train" and _works_in_a_fetch(one))
     if cpu_pct is None or not working_s:
@@ -194,17 +197,29 @@ def _works_in_a_fetch(charge: Charge) -> bool:
 def _kind(fit: Evidence, part: _Part, shares: tuple[float, float] | None, setting: WorkerSetting | None) -> str:
     if shares is None:
         return "data.slow"
-    (cpu, queued), cores, full = shares, fit.cores, fit.cores_are_full
+    (cpu, queued), cores, full = shares, physical_cores(fit), fit.cores_are_full
     fetchers = max(1, fit.loader().num_workers or 0) if part is _DATASET else 1
-    # Time that a cgroup's quota takes away shows neither as computing nor as queueing.
-    at_quota = full and cores is not None and fetchers * cpu >= cores / 2
-    if cpu + queued < 0.5 and not at_quota:
-        return "data.slow" if part is _HANDOVER else "data.io-bound"
+    # Time that a cgroup's quota takes away shows neither as computing nor as queueing. gVisor shows no queueing at all.
+    may_lack_cores = fit.cores is not None and fetchers * cpu >= fit.cores / 2
+    if cpu + queued < 0.5 and not (may_lack_cores and full):
+        is_unclear = part is _HANDOVER or (may_lack_cores and full is None) or _may_wait_for_pinning(fit, part)
+        return "data.slow" if is_unclear else "data.io-bound"
     crowded = queued >= QUEUED_SHARE and full is not False
     no_core_left = full or (cores is not None and fetchers >= cores)
     if part is _DATASET:
         return "data.no-cores" if crowded or (not setting and no_core_left) else "data.cpu-bound"
     return "data.no-cores" if crowded and part is not _SAMPLER else "data.cpu-bound"
+
+
+def _may_wait_for_pinning(fit: Evidence, part: _Part) -> bool:
+    """Workers that are older than the fit are seen from outside, where having no work looks like waiting for a disk."""
+    loader = fit.loader()
+    return part is _DATASET and bool(loader.num_workers) and loader.pin_memory and loader.worker_batch_ms is None
+
+
+def _is_held_up(fit: Evidence, part: _Part) -> bool:
+    """Whether batches are late although the workers have time to spare."""
+    return part is _DATASET and bool(fit.loader().num_workers) and not workers_explain_the_wait(fit, fit.idle, "train")
 
 
 def _advice(fit: Evidence, slow: _SlowLoader) -> list[str]:
@@ -267,14 +282,16 @@ def _detail(fit: Evidence, slow: _SlowLoader, waited: list[Charge]) -> list[str]
     sentences = [f"It waits {how_often(fit, waited)}." if idle_s(waited) else "Other causes hide this wait for now."]
     if part.why_no_workers:
         sentences.append(part.why_no_workers)
-    if shares is None or name == "data.slow":
+    if _is_held_up(fit, part):
+        where = "perhaps by the one thread that pins them" if fit.loader().pin_memory else "on their way"
+        sentences.append(f"The workers are idle for much of that time, so batches are held up {where}.")
+    elif shares is None or name == "data.slow":
         sentences.append("The evidence does not show whether the loader computes or waits.")
     elif name == "data.io-bound":
         sentences.append(f"The loader itself waits {100 * max(0, 1 - sum(shares)):.0f}% of its time.")
         sentences += filter(None, [_cold_epoch(fit)])
     elif name == "data.no-cores":
-        cores = count(round(fit.cores, 1), "core") if fit.cores else "cores"
-        sentences.append(f"With the {cores} that the loader may use, more workers will not help.")
+        sentences.append(f"With the {_cores_in_words(fit)} that the loader may use, more workers will not help.")
     elif part is _DATASET:
         workers = count(number, "worker") if (number := fit.loader().num_workers) else "no workers"
         sentences.append(f"The loader has {workers}, and computes {100 * shares[0]:.0f}% of its time.")
@@ -283,6 +300,14 @@ def _detail(fit: Evidence, slow: _SlowLoader, waited: list[Charge]) -> list[str]
     if not mostly_per_epoch(waited):
         sentences += filter(None, [slowing_down(fit, fit.train.waited, idle_s(waited))])
     return sentences
+
+
+def _cores_in_words(fit: Evidence) -> str:
+    threads, physical = fit.cores, physical_cores(fit)
+    if not (threads and physical):
+        return "cores"
+    cores = count(round(physical, 1), "core")
+    return f"{cores} ({count(round(threads, 1), 'vCPU')})" if physical < threads else cores
 
 
 def _cold_epoch(fit: Evidence) -> str | None:
