@@ -21,6 +21,7 @@ FORKED_MIB, SPAWNED_MIB = 150.0, 700.0
 MOST_WORKERS, MOST_WORKERS_PER_CORE = 32, 8
 NEARLY_ALL = 0.95  # of the best speed
 ROOM_TO_TAKE = 0.5  # of the free memory, and of /dev/shm
+STALE_DATASET = "Leave persistent_workers out if you change the dataset between epochs: kept workers would not see it"
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ def caveats(fit: Evidence, stage: str, setting: WorkerSetting | None) -> list[st
     loader, notes = fit.loader(stage), []
     if loader.unsharded:
         notes.append("Before adding workers, make sure that the IterableDataset splits its data by get_worker_info()")
+    if setting and "persistent_workers" in setting.change:
+        notes.append(STALE_DATASET)
     if setting and not loader.num_workers and loader.start_method not in ("fork", None):
         notes.append(
             "Workers import your code again: define the dataset in a .py file, "

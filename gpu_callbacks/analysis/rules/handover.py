@@ -21,6 +21,7 @@ from gpu_callbacks.analysis.rule import (
     share_pct,
 )
 from gpu_callbacks.analysis.timeline import STAGES, known
+from gpu_callbacks.analysis.workers import STALE_DATASET
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import duration, memory, millis
 
@@ -44,7 +45,9 @@ def workers_restart_every_epoch(fit: Evidence) -> Offer | None:
     )
     change: dict[str, Any] = {"persistent_workers": True}
     advice = fit.framework.loader_call(change) + (", for the validation loader too" if "valid" in restarting else "")
-    if not fit.framework.keeps_workers:
+    if fit.framework.keeps_workers:
+        advice += f"\n{STALE_DATASET}"
+    else:
         change = {}
         advice = "The framework cannot keep its workers. Make epochs longer and fewer, or workers cheaper to start"
         if fit.workload.speedup(fixes.without_workers()) >= max(1.1, fit.workload.speedup(kept) ** 0.5):
