@@ -68,10 +68,11 @@ class GpuReader:
             return
         deadline, seen = time.perf_counter() + LONGEST_NVML_PERIOD_S, []
         while readings and (util := readings[0].gpu_util_pct) is not None:
-            seen.append(util)
+            seen.append(readings[0])
             if util < IDLE_PCT or time.perf_counter() > deadline:
                 # The least of the readings, since our own earlier work may be in the first ones.
-                self._fit.util_before_pct = min(seen)
+                least = min(seen, key=lambda one: (one.gpu_util_pct or 0) * (one.clock_mhz or 1))
+                self._fit.util_before_pct, self._fit.clock_before_mhz = least.gpu_util_pct, least.clock_mhz
                 return
             time.sleep(0.1)
             readings = self.read()

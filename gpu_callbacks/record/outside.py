@@ -104,8 +104,9 @@ class Outside:
         fit.failure = Failure(f"exit status {status}") if status else None
         if used:
             fit.device = ", ".join(f"cuda:{index}" for index in used)
-            before = [self._first[index].gpu_util_pct for index in used if self._first[index].other_processes]
-            fit.util_before_pct = max(filter(None, before), default=None)
+            shared = [first for index in used if (first := self._first[index]).other_processes and first.gpu_util_pct]
+            if busiest := max(shared, key=lambda first: first.gpu_util_pct or 0, default=None):
+                fit.util_before_pct, fit.clock_before_mhz = busiest.gpu_util_pct, busiest.clock_mhz
         elif not (self._unexplained or self._nvml_error == "timeout" or fit.machine.system == "Darwin"):
             crowded_out = bool(status and self._older)  # it may have failed before it got any memory
             fit.device, fit.cuda = (None, None) if crowded_out else ("cpu", self._cuda())

@@ -23,9 +23,15 @@ from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import memory, millis
 
 NEIGHBOUR_MEMORY_SHARE = 0.25
+DESKTOP_PCT = 50  # at the clocks of an idle card, a desktop shows up to 40%
+TREND_PARTS = 5
+JUMP_FACTOR = 7  # times the usual change from one part of a fit to the next; a steady drift gives 5
 UNUSED_PCT = 5
 BRAKES, HEAT = 0x8 | 0x80, 0x20 | 0x40  # 0x4, the power cap, is normal under load
 THROTTLED_SHARE = 0.3  # of the busy samples
+USUAL_CLOCK_SHARE = 0.85  # of its maximum, which a cool card need not reach: an RTX 4080 Super runs at 89%
+SMALLEST_SLOWDOWN = 0.1
+FEWEST_SAMPLES = 3
 
 
 @rule("gpu.shared")
@@ -57,27 +63,63 @@ def another_process_on_the_card(fit: Evidence) -> Offer | None:
 
 
 def _time_lost_to_neighbours(fit: Evidence, others: int) -> tuple[float, str]:
+    """The seconds, and a sentence on what shows it, which is empty if nothing does."""
     before = fit.facts.util_before_pct or 0
+    was_busy = _is_real_work(fit, before, fit.facts.clock_before_mhz)
     if fit.from_outside or not fit.has_steps:
-        return 0.0, f"The card was {before:.0f}% busy before this began." if before >= NEIGHBOUR_UTIL_PCT else ""
-    rows, listed = fit.train, fit.samples.dropna(subset="other_processes")
-    at = np.searchsorted(listed.time_s, fit.steps.time_s[rows.index]).clip(0, len(listed) - 1)
+        return 0.0, f"The card was {before:.0f}% busy before this began." if was_busy else ""
+    on_gpu, listed = fit.train.on_gpu, fit.samples.dropna(subset="other_processes")
+    at = np.searchsorted(listed.time_s, fit.steps.time_s[on_gpu.index]).clip(0, len(listed) - 1)
     company = listed.other_processes.to_numpy(int)[at]
-    crowded = company > company.min()
-    if min(crowded.sum(), (~crowded).sum()) >= 5 and len(fit.stretches) == 1:
-        alone, shared = rows.on_gpu[~crowded].mean(), rows.on_gpu[crowded].mean()
-        if costly(fit, lost_s := float((shared - alone) * crowded.sum())):
-            return lost_s, f"A step takes {millis(1000 * shared)} beside it, and {millis(1000 * alone)} without."
-    # With nothing of ours queued, whatever NVML counts beyond our steps is theirs.
-    transforms_s = fit.rows.waited.sum() if fit.framework.loader_uses_gpu else 0
-    ours_pct = 100 * (fit.rows.on_gpu.sum() + fit.pause_s + transforms_s) / fit.steady_s
-    beyond = (fit.steady_util_pct or 0) - ours_pct
-    if max(before, beyond) < NEIGHBOUR_UTIL_PCT:
+    # Processes that were seen to be idle when the fit began are no reason for slow steps, whenever they leave.
+    idle_ones = listed.other_processes.iloc[0] if fit.facts.util_before_pct is not None and not was_busy else 0
+    crowded = company > max(company.min(), idle_ones)
+    alone, shared = on_gpu[~crowded], on_gpu[crowded]
+    if len(fit.stretches) == 1 and _is_a_jump(alone, shared):
+        lost_s = float((shared.mean() - alone.mean()) * len(shared))
+        if costly(fit, lost_s):
+            with_it, without = millis(1000 * shared.mean()), millis(1000 * alone.mean())
+            return lost_s, f"A step takes {with_it} beside it, and {without} without."
+    if not (busy_pct := before if was_busy else _busy_between_our_steps_pct(fit)):
         return 0.0, ""
-    theirs_pct = before if before >= NEIGHBOUR_UTIL_PCT else 100 * beyond / (100 - ours_pct)
-    their_share = min(theirs_pct / 100, others / (others + 1))  # the driver shares time evenly
-    lost_s = float(rows.on_gpu[company > 0].sum()) * their_share
-    return lost_s, f"The card was {theirs_pct:.0f}% busy while this fit gave it nothing to do."
+    their_share = min(busy_pct / 100, others / (others + 1))  # the driver shares time evenly
+    lost_s = float(on_gpu[company > 0].sum()) * their_share
+    return lost_s, f"The card was {busy_pct:.0f}% busy while this fit gave it nothing to do."
+
+
+def _is_real_work(fit: Evidence, util_pct: float, clock_mhz: float | None) -> bool:
+    """An idle card slows its clock tenfold, and then a desktop's few kernels fill much of its time."""
+    if clock_mhz and (highest := _highest_clock_mhz(fit)):
+        return util_pct * clock_mhz / highest >= NEIGHBOUR_UTIL_PCT
+    return util_pct >= DESKTOP_PCT
+
+
+def _highest_clock_mhz(fit: Evidence) -> float | None:
+    """A watched command or a log may have several cards."""
+    cards = fit.facts.machine.gpus if fit.facts.gpu is None else [fit.facts.card]
+    return min(filter(None, (card.max_clock_mhz for card in cards)), default=None)
+
+
+def _is_a_jump(alone: pd.Series[float], shared: pd.Series[float]) -> bool:
+    """Whether steps are longer in company by more than uneven or drifting steps would be anyway."""
+    if min(len(alone), len(shared)) < TREND_PARTS:
+        return False
+
+    def usual_change(steps: pd.Series[float]) -> float:
+        means = [part.mean() for part in np.array_split(steps.to_numpy(), TREND_PARTS)]
+        return float(np.median(np.abs(np.diff(means))))
+
+    return bool(shared.mean() - alone.mean() > JUMP_FACTOR * (usual_change(alone) + usual_change(shared)) / 2)
+
+
+def _busy_between_our_steps_pct(fit: Evidence) -> float | None:
+    """With nothing of ours queued, whatever NVML counts is another's work. None if there is little of it."""
+    transforms_s = fit.rows.waited.sum() if fit.framework.loader_uses_gpu else 0
+    own_pct = 100 * (fit.rows.on_gpu.sum() + fit.pause_s + transforms_s) / fit.steady_s
+    if (beyond_pct := (fit.steady_util_pct or 0) - own_pct) < NEIGHBOUR_UTIL_PCT:
+        return None
+    busy_pct = float(100 * beyond_pct / (100 - own_pct))
+    return busy_pct if _is_real_work(fit, busy_pct, known(fit.samples.clock_mhz.median())) else None
 
 
 @rule("gpu.throttled")
@@ -88,37 +130,50 @@ def clock_held_down(fit: Evidence) -> Offer | None:
         raise Unknown(fit.facts.faults.get("NVML", "the reasons for the GPU's clock were not read"))
     busy = samples[~(samples.gpu_util_pct < UNUSED_PCT)]
     bits = busy.throttle_bits.to_numpy(int)
-    held = busy[bits & (BRAKES | HEAT) > 0]
-    clock, highest = known(held.clock_mhz.mean()), fit.facts.card.max_clock_mhz
-    slowdown = 1 - clock / highest if clock and highest else None
-    if len(held) < max(3, THROTTLED_SHARE * len(busy)) or (slowdown is not None and slowdown < 0.1):
+    is_held = bits & (BRAKES | HEAT) > 0
+    held = busy[is_held]
+    if len(held) < max(FEWEST_SAMPLES, THROTTLED_SHARE * len(busy)):
         return None
-    lost_share = (slowdown or 0) * len(held) / len(busy)
+    clock, usual = known(held.clock_mhz.mean()), _usual_clock_mhz(fit, busy[~is_held])
+    slowdown = 1 - clock / usual if clock and usual else None
+    if slowdown is not None and slowdown < SMALLEST_SLOWDOWN:
+        return None
+    held_share, highest = len(held) / len(busy), _highest_clock_mhz(fit)
     hot, celsius = bool((bits & HEAT).any()), known(held.temperature_c.max())
-    detail = (
-        f"NVML reports {'heat' if hot else 'a hardware brake'} in "
-        f"{100 * len(held) / len(busy):.0f}% of the busy samples"
-    )
-    detail += (f", with the clock at {clock:.0f} of {highest:.0f} MHz" if slowdown else "") + (
-        f", at {celsius:.0f} C." if celsius else "."
-    )
+    facts = [f"NVML reports {'heat' if hot else 'a hardware brake'} in {100 * held_share:.0f}% of the busy samples"]
+    if slowdown:
+        facts.append(f"with the clock at {clock:.0f} MHz instead of about {usual:.0f}")
+    if celsius:
+        facts.append(f"at {celsius:.0f} C")
+    lost_share = (slowdown or 0) * held_share
     finding = Finding(
         "gpu.throttled",
         "Heat holds the GPU's clock down" if hot else "A hardware brake holds the GPU's clock down",
-        detail,
+        f"{', '.join(facts)}.",
         f"Check the {'fans and airflow' if hot else 'power supply, its cables and the cooling'}. "
         "If it is rented, take another machine",
         evidence={
             "clock_mhz": clock,
+            "usual_clock_mhz": usual,
             "max_clock_mhz": highest,
             "temperature_c": celsius,
             "reason": "heat" if hot else "brake",
         },
         cost_s=lost_share * fit.workload.train.gpu_s * fit.workload.train.steps,
     )
-    # A card need not reach its highest clock even when cool, so the gain is a bound.
-    cooled = fixes.with_gpu_time(1 - lost_share) if lost_share and fit.has_steps else None
-    return Offer(finding, cooled, cooled, needs_gain=False)
+    if not (lost_share and clock and fit.has_steps):
+        return Offer(finding, needs_gain=False)
+    at_best = fixes.with_gpu_time(1 - (1 - clock / highest) * held_share) if highest else None
+    return Offer(finding, fixes.with_gpu_time(1 - lost_share), at_best, needs_gain=False)
+
+
+def _usual_clock_mhz(fit: Evidence, unthrottled: pd.DataFrame) -> float | None:
+    """What the card runs at while it works and nothing holds it down: as seen, or else as most cards do."""
+    working = unthrottled.clock_mhz[~(unthrottled.gpu_util_pct < IDLE_PCT)].dropna()
+    if len(working) >= FEWEST_SAMPLES:
+        return known(working.median())
+    highest = _highest_clock_mhz(fit)
+    return known(USUAL_CLOCK_SHARE * highest) if highest else None
 
 
 @rule("gpu.unused")
