@@ -26,14 +26,36 @@ class FastaiAdapter(Adapter):
     learn: Any = None
     _awaits_fit = False
     _epoch_began_s = 0.0
+    _moving_the_model: Patch | None = None
 
     def attach(self, learn: Any) -> None:
         """`learn` is None when a learner lets go of the callback, as `fit(cbs=...)` does even after an exception."""
         was_attached, self.learn = self.learn is not None, learn
+        if self._moving_the_model:
+            self._moving_the_model.undo()
+            self._moving_the_model = None
         if learn is not None:
             self._awaits_fit = True
+            self._watch_the_move()
         elif was_attached and _fit_frame() is None:
-            self._detached(sys.exc_info()[1])
+            self._ended_by(sys.exc_info()[1])
+
+    @guarded(STEPS)
+    def _watch_the_move(self) -> None:
+        """fastai moves the model before our turn, and a callback that stays attached gets no sign if that raises."""
+        for callback in getattr(self.learn, "cbs", ()):
+            if _is_a(callback, "TrainEvalCallback"):
+                self._moving_the_model = Patch(callback, "before_fit", self._move_the_model)
+                return
+
+    def _move_the_model(self, before_fit: Callable[[], None]) -> None:
+        try:
+            before_fit()
+        except Exception as error:
+            if _fit_frame():
+                self._awaits_fit = True
+                self._ended_by(error)
+            raise
 
     def on_event(self, event: str) -> None:
         if event == "before_fit":
@@ -58,9 +80,10 @@ class FastaiAdapter(Adapter):
             self._add_columns(monitor)
 
     @guarded(STEPS)
-    def _detached(self, error: BaseException | None) -> None:
-        # fastai moves the model before our turn, so a broken CUDA can end the fit before it begins for us.
+    def _ended_by(self, error: BaseException | None) -> None:
+        """A broken CUDA can end a fit before it has begun for us."""
         if self._awaits_fit and isinstance(error, Exception):
+            self._awaits_fit = False
             self.begin()
         self.finish(error)
 
