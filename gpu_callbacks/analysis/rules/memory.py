@@ -14,6 +14,7 @@ from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import memory
 
 GROWTH_PARTS = 5  # the floor must rise through each, so a plateau, one jump or a sawtooth is not growth
+FEWEST_GROWTH_PARTS = 3
 GROWTH_MIB = 32  # less could be a list of losses
 GROWTH_HORIZON = 1000  # it must run out within this many times the steps seen
 NEAR_LIMIT_SHARE = 0.9
@@ -46,10 +47,14 @@ def _steady_peak_mib(fit: Evidence) -> float | None:
 
 def _growth(fit: Evidence) -> Growth | None:
     steps = fit.steps[fit.steps.stage == "train"].dropna(subset="mem_allocated_mib").iloc[1:]
-    if len(steps) < GROWTH_PARTS:
+    parts = GROWTH_PARTS
+    if fit.facts.failure:  # its last step was cut short, and a fast leak leaves few before it
+        steps = steps.iloc[:-1]
+        parts = max(FEWEST_GROWTH_PARTS, min(parts, len(steps)))
+    if len(steps) < parts:
         return None
     number, allocated = steps.step.to_numpy(float), steps.mem_allocated_mib.to_numpy(float)
-    lowest = [part[np.argmin(allocated[part])] for part in np.array_split(np.arange(len(steps)), GROWTH_PARTS)]
+    lowest = [part[np.argmin(allocated[part])] for part in np.array_split(np.arange(len(steps)), parts)]
     rates = np.diff(allocated[lowest]) / np.diff(number[lowest])
     rate, grown = float(np.median(rates)), float(allocated[-1] - allocated[0])
     still_rising = allocated[-1] - allocated[lowest[-1]] >= rate * (number[-1] - number[lowest[-1]]) / 3
