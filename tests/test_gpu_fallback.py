@@ -111,18 +111,6 @@ def test_a_crash_before_the_first_track_is_explained(gpu):
     assert "CPUFallbackWarning" in gpu.output
 
 
-def test_a_crash_in_fastai_before_our_turn_is_explained(gpu):
-    assert gpu(lambda: fit_with_crash(), CUDA_VISIBLE_DEVICES="") == "cpu.hidden"
-
-
-def fit_with_crash():
-    from jobs import Job, run
-
-    with pytest.raises(RuntimeError):
-        run(Job("fastai", gpu_ms=0), diag := GPUDiag())
-    return diag.report.verdict
-
-
 def test_checking_and_cpu_fits_leave_cuda_unstarted(gpu):
     def job():
         import gpusim

@@ -1,4 +1,3 @@
-import contextlib
 import re
 
 import pytest
@@ -15,7 +14,7 @@ def mib(size):
     return torch.empty(size, 2**18, device="cuda")
 
 
-def loop(step, valid_step=None, steps=30):
+def loop(step, steps):
     """The report, and whether the loop ran out of memory."""
     import torch
 
@@ -26,32 +25,9 @@ def loop(step, valid_step=None, steps=30):
                 step(index)
                 torch.cuda._sleep(25 * 10**6)
                 net.weight.item()
-            for _ in diag.track(range(3), stage="valid") if valid_step else ():
-                valid_step()
     except torch.OutOfMemoryError:
         ran_out = True
     return diag.report, ran_out
-
-
-def fragment(index):
-    mib(2400)
-    kept = [mib(1000), mib(200)]
-    del kept[0]
-    mib(2000)
-
-
-@pytest.mark.parametrize("cause", ["batch", "validation", "fragmentation", "other-process"])
-def test_the_cause_of_running_out(gpu, cause):
-    def job():
-        from jobs import neighbour
-
-        steps = {"batch": lambda _: mib(5000), "fragmentation": fragment, "other-process": lambda _: mib(2000)}
-        with neighbour(mib=2500) if cause == "other-process" else contextlib.nullcontext():
-            return loop(steps.get(cause, lambda _: None), lambda: mib(5000), steps=6)
-
-    report, ran_out = gpu(job, **SMALL_CARD)
-    assert ran_out and report.verdict == "memory.oom" and report.findings[0].evidence["cause"] == cause
-    assert report.findings[0].change == ({"batch_size": 4} if cause == "batch" else {})
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -85,7 +85,8 @@ def need_idle_steps(fit: Evidence) -> None:
     """For causes within a step, which cost time only while the GPU is idle."""
     need_stacks(fit)
     if not fit.idle.steps_are_known:
-        raise Unknown(_why_no_util(fit))
+        shared = fit.has_neighbours and fit.steady_util_pct is not None
+        raise Unknown("the utilisation may include another process's work" if shared else _why_no_util(fit))
 
 
 def need_gpu(fit: Evidence) -> None:

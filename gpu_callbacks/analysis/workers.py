@@ -21,7 +21,7 @@ FORKED_MIB, SPAWNED_MIB = 150.0, 700.0
 MOST_WORKERS, MOST_WORKERS_PER_CORE = 32, 8
 NEARLY_ALL = 0.95  # of the best speed
 ROOM_TO_TAKE = 0.5  # of the free memory, and of /dev/shm
-STALE_DATASET = "Leave persistent_workers out if you change the dataset between epochs: kept workers would not see it"
+STALE_DATASET = "Do not make workers persistent if you change the dataset between epochs: they would not see it"
 
 
 @dataclass(frozen=True)

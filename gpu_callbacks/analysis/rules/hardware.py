@@ -25,7 +25,8 @@ from gpu_callbacks.model.units import memory, millis
 NEIGHBOUR_MEMORY_SHARE = 0.25
 DESKTOP_PCT = 50  # at the clocks of an idle card, a desktop shows up to 40%
 TREND_PARTS = 5
-JUMP_FACTOR = 7  # times the usual change from one part of a fit to the next; a steady drift gives 5
+BEYOND_NOISE = 3  # standard errors
+BEYOND_DRIFT = 1.5  # times what the trend within each side would give
 UNUSED_PCT = 5
 BRAKES, HEAT = 0x8 | 0x80, 0x20 | 0x40  # 0x4, the power cap, is normal under load
 THROTTLED_SHARE = 0.3  # of the busy samples
@@ -104,12 +105,12 @@ def _is_a_jump(alone: pd.Series[float], shared: pd.Series[float]) -> bool:
     """Whether steps are longer in company by more than uneven or drifting steps would be anyway."""
     if min(len(alone), len(shared)) < TREND_PARTS:
         return False
-
-    def usual_change(steps: pd.Series[float]) -> float:
-        means = [part.mean() for part in np.array_split(steps.to_numpy(), TREND_PARTS)]
-        return float(np.median(np.abs(np.diff(means))))
-
-    return bool(shared.mean() - alone.mean() > JUMP_FACTOR * (usual_change(alone) + usual_change(shared)) / 2)
+    # Neighbouring steps may be alike, as with batches sorted by length, so each side is judged by a few long parts.
+    sides = [np.array_split(side.to_numpy(), TREND_PARTS) for side in (alone, shared)]
+    parts = np.array([[part.mean() for part in side] for side in sides])
+    noise_s = np.sqrt(parts.var(axis=1, ddof=1).sum() / TREND_PARTS)
+    drift_s = TREND_PARTS * abs(np.median(np.diff(parts, axis=1)))
+    return bool(shared.mean() - alone.mean() > max(BEYOND_NOISE * noise_s, BEYOND_DRIFT * drift_s))
 
 
 def _busy_between_our_steps_pct(fit: Evidence) -> float | None:
