@@ -12,9 +12,11 @@ import threading
 import urllib.request
 from collections import Counter
 from dataclasses import replace
+from itertools import takewhile
 from types import SimpleNamespace
 
 import cv2
+import hugging_face
 import numpy as np
 import pandas as pd
 import pytest
@@ -32,6 +34,7 @@ from gpu_callbacks.analysis.remedies import remedy_for
 from gpu_callbacks.analysis.remedies.table import CODE_BY_FRAMEWORK, ROWS
 from gpu_callbacks.model.facts import Fit, Gpu, Loader
 from gpu_callbacks.record.places import StackReader
+from gpu_callbacks.record.snapshot import stack_of
 from gpu_callbacks.record.tally import make_site
 
 TEXTS = ["the cat sat", "a dog", "the dog sat on a cat"]
@@ -440,8 +443,29 @@ def test_lightnings_own_reads_are_told_apart(name, tmp_path):
     assert {remedy.name for remedy in found} == {name, "lightning-logger"}
 
 
+def fit_in_a_trainer(**settings):
+    """Gives the weights, and the names of the reads of a tensor at which a GPU would have it wait."""
+    reader, sites = StackReader(), []
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ in ("item", "__bool__"):
+                stack = takewhile(lambda frame: frame[0] is not fit_in_a_trainer.__code__, stack_of(thread)[2:])
+                sites.append(replace(make_site("train", "step", reader.read(list(stack))), seconds=1))
+            return function(*args, **kwargs or {})
+
+    runs, thread = hugging_face.trainer("output", max_steps=2, **settings), threading.get_ident()
+    with Reads():
+        runs.train()
+    reads = {remedy.name for remedy in named(Fit(sites=sites), "sync")}
+    return SimpleNamespace(weights=runs.model.state_dict(), reads=reads)
+
+
+TRAINER_CASES = ("trainer-nan-filter", "trainer-logging")
+
+
 def test_every_row_is_tried_on_a_stack():
-    tried = {case[0] for case in CASES} | {*LIGHTNING_CASES, "grad-scaler-or-bf16"}
+    tried = {case[0] for case in CASES} | {*LIGHTNING_CASES, *TRAINER_CASES, "grad-scaler-or-bf16"}
     assert sorted(tried) == sorted(row.name for row in ROWS)
 
 
@@ -671,6 +695,26 @@ def _(paste, files):
     learn = paste(learn=Learner(DataLoaders(), MODEL, nn.MSELoss()).to_fp16()).learn
     [precision] = [one for one in learn.cbs if isinstance(one, fastai.callback.fp16.MixedPrecision)]
     assert precision.amp_mode == fastai.callback.fp16.AMPMode.BF16
+
+
+def pasted_arguments(paste):
+    settings = {}
+    paste(TrainingArguments=lambda _, **given: settings.update(given))
+    return settings
+
+
+@checks(*TRAINER_CASES)
+def _(paste, files):
+    slow = fit_in_a_trainer(logging_steps=1)
+    cured = fit_in_a_trainer(**{"logging_steps": 1} | pasted_arguments(paste))
+    assert slow.reads == set(TRAINER_CASES) and len(cured.reads) == 1
+    same(cured.weights, slow.weights)
+
+
+@checks("grad-scaler", "grad-scaler-or-bf16", framework="transformers")
+def _(paste, files):
+    (runs := hugging_face.trainer("output", max_steps=1, **pasted_arguments(paste))).train()
+    assert runs.accelerator.scaler is None and (runs.args.bf16 or runs.optimizer.defaults["fused"])
 
 
 @checks("tensorboard")

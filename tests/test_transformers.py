@@ -1,15 +1,21 @@
 import copy
 import json
+import os
 import pickle
+import socket
+import threading
 
 import pytest
 import torch
 from fits import quiet
+from helpers import finding
 from hugging_face import Sentences, bert, trainer
+from synthetic import report_of
 
 import gpu_callbacks
 from gpu_callbacks import CPUFallbackError, CPUFallbackWarning, GPUDiag
 from gpu_callbacks.adapters.transformers import TransformersAdapter
+from gpu_callbacks.model.facts import Failure, Loader, Site
 
 transformers = pytest.importorskip("transformers")
 
@@ -49,7 +55,7 @@ def test_a_step_is_a_batch_under_accumulation_and_evaluation_in_mid_epoch(tmp_pa
     settings = {"gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True}
     runs = trainer(tmp_path, diag := quiet(), data=Sentences(44), **settings)
     runs.train()
-    assert stages(diag) == "ttttvvttttvvttttvv"
+    assert stages(diag) == "vvttttvvttttvvttttvv"
     train = diag.steps[diag.steps.stage == "train"]
     assert train.batch_size.tolist() == [8, 8, 8, 8, 8, 4] * 2 and train.epoch.tolist() == [0] * 6 + [1] * 6
     assert (diag.report.source, diag.report.steps, wrapped_methods(runs)) == ("transformers", 12, [])
@@ -166,3 +172,100 @@ def test_auto_find_batch_size_shows_the_report_of_its_last_attempt(largest, atte
     assert 1 < len(diag.reports) <= attempts and wrapped_methods(runs) == []
     assert diag.report.ended_by == (None if largest else "OutOfMemoryError")
     assert capsys.readouterr().out.count("GPUDiag") == 2  # the opening line, and one report
+
+
+def test_a_batch_that_does_not_come_is_reported_while_it_is_stuck(tmp_path, monkeypatch):
+    told, said = threading.Event(), []
+    monkeypatch.setattr("gpu_callbacks.live.alerts.STUCK_S", 0.05)
+    monkeypatch.setattr("gpu_callbacks.live.alerts.CHECK_EVERY_S", 0.01)
+    monkeypatch.setattr(
+        "gpu_callbacks.live.alerts.say", lambda text: (said.append(text), "told.wait" in text and told.set())
+    )
+
+    class Stuck(Sentences):
+        def __getitem__(self, index):
+            assert told.wait(30), said
+            return super().__getitem__(index)
+
+    trainer(tmp_path, diag := quiet(), data=Stuck(), max_steps=1).train()
+    assert told.is_set() and diag.report.steps == 1
+
+
+def test_two_ranks_give_one_report(forked):
+    def rank(number, port):
+        ranks = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "OMP_NUM_THREADS": 1}
+        os.environ.update(
+            {name: str(value) for name, value in ranks.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=port
+        )
+        trainer("output", quiet(out="run"), ddp_backend="gloo", eval_strategy="epoch").train()
+
+    def job():
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = str(free.getsockname()[1])
+        torch.multiprocessing.start_processes(rank, (port,), nprocs=2, start_method="fork")
+        run = gpu_callbacks.load("run")
+        return run.report.ranks, run.report.device, run.steps.groupby(["rank", "stage"]).batch_size.sum().tolist()
+
+    assert forked(job, gpus=0) == (2, "cpu", [32, 16, 32, 16])
+    assert forked.output.count("2 ranks · 4 steps") == 1
+
+
+def test_no_sync_is_added_on_the_gpu(gpu):
+    def job():
+        import gpusim
+
+        syncs = []
+        for callbacks in ([], [], [diag := quiet()]):  # the first fit also pays for what is set up once
+            runs = trainer("output", *callbacks, use_cpu=False, eval_strategy="epoch", logging_steps=2)
+            before = gpusim.counters()["syncs"]
+            runs.train()
+            syncs.append(gpusim.counters()["syncs"] - before)
+        return syncs, diag.report.device, runs.state.log_history[-1]
+
+    (_, without_us, with_us), device, logs = gpu(job)
+    assert with_us == without_us > 0 and device == "cuda:0" and "gpudiag/mem_reserved_mib" in logs
+
+
+@pytest.mark.parametrize(("stage", "cause"), [("train", "batch"), ("valid", "validation")])
+def test_running_out_of_memory_has_its_cause(gpu, stage, cause):
+    def job():
+        def ask_for_too_much(module, args):
+            if module.training == (stage == "train"):
+                torch.empty(2**30, dtype=torch.uint8, device="cuda")
+
+        (model := bert()).register_forward_pre_hook(ask_for_too_much)
+        settings = {"eval_strategy": "epoch", "auto_find_batch_size": stage == "valid"}
+        runs = trainer("output", diag := quiet(), model=model, use_cpu=False, **settings)
+        with pytest.raises(RuntimeError):
+            runs.train()
+        return diag.report
+
+    assert finding(gpu(job, memory_mb=1024), "memory.oom").evidence["cause"] == cause
+
+
+def test_a_smaller_batch_is_for_each_gpu_and_keeps_the_accumulation():
+    failure = Failure("OutOfMemoryError", "CUDA out of memory. Tried to allocate 2.00 GiB", "train")
+    report = report_of(source="transformers", failure=failure, accumulation=4, gpus_per_batch=2)
+    assert "per_device_train_batch_size=8, with gradient_accumulation_steps=8" in finding(report, "memory.oom").fix
+
+
+@pytest.mark.parametrize(
+    ("accumulation", "advice"),
+    [(32, "With gradient_accumulation_steps=2, each update"), (2, "Even with gradient_accumulation_steps=1")],
+)
+def test_a_larger_batch_takes_the_place_of_accumulation(accumulation, advice):
+    launching = [Site(activity="torch", seconds=4)]
+    report = report_of(source="transformers", gpu_ms=1, host_ms=20, sites=launching, accumulation=accumulation)
+    assert f"per_device_train_batch_size=512)\n{advice}" in finding(report, "gpu.small-batches").fix
+
+
+@pytest.mark.parametrize("accumulation", [1, 16])
+def test_advised_workers_run_as_pasted_and_keep_a_whole_accumulation_ready(accumulation, tmp_path):
+    loader = Loader(0, 32, start_method="fork")
+    slow = finding(
+        report_of(source="transformers", data_ms=30, loader=loader, accumulation=accumulation), "data.io-bound"
+    )
+    settings = eval(slow.fix.splitlines()[0], {"TrainingArguments": lambda _, **given: given})
+    loader = trainer(tmp_path, **settings).get_train_dataloader()
+    assert loader.num_workers == slow.change["num_workers"]
+    assert loader.prefetch_factor == max(2, -(-accumulation // loader.num_workers))

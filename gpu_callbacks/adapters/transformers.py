@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -73,6 +73,9 @@ class TransformersAdapter(Adapter):
         ]
         if trainer.args.batch_eval_metrics and trainer.compute_metrics:
             wrappers.append((trainer, "compute_metrics", self._score_batch))
+        # accelerate copies each batch to the GPU, and the loader within its own gives the batch before that.
+        if (inner := getattr(trainer.callback_handler.train_dataloader, "base_dataloader", None)) is not None:
+            wrappers.append((inner, "__iter__", partial(_sampled_for_padding, monitor)))
         for owner, name, wrapper in wrappers:
             monitor.cleanups.append(Patch(owner, name, wrapper).undo)
 
@@ -113,6 +116,8 @@ class TransformersAdapter(Adapter):
             # The pass begins after every `on_epoch_begin`, so that layers unfrozen in one are seen.
             if not self._in_epoch:
                 self._in_epoch = True
+                if monitor.timer.counts["train"]:
+                    self._epoch += 1
                 monitor.pass_began("train", self._epoch, trainer.callback_handler.train_dataloader, trainer.model)
             monitor.fetch_began("train")
 
@@ -141,7 +146,7 @@ class TransformersAdapter(Adapter):
     def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
         if monitor := self.monitor:
             monitor.pass_ended("train")
-            self._epoch, self._in_epoch = self._epoch + 1, False
+            self._in_epoch = False
 
     # Evaluation
 
@@ -153,10 +158,9 @@ class TransformersAdapter(Adapter):
 
     @guarded(STEPS)
     def _evaluation_began(self, trainer: Any, loader: Any) -> None:
-        # With eval_on_start, evaluation is a part of start-up, like Lightning's sanity check.
-        if (monitor := self.monitor) and monitor.recording.step_count:
+        if monitor := self.monitor:
             self._evaluating = True
-            monitor.pass_began("valid", self._epoch if self._in_epoch else self._epoch - 1, loader, trainer.model)
+            monitor.pass_began("valid", self._epoch, loader, trainer.model)
             # A subclass's own loop may do anything before it asks for a batch, or never ask for one.
             if type(trainer).evaluation_loop.__module__ == "transformers.trainer":
                 monitor.fetch_began("valid")
@@ -174,11 +178,11 @@ class TransformersAdapter(Adapter):
         self._fetch_paused()
         metrics = original(*args, **kwargs)
         if not kwargs.get("compute_result"):
-            self._resume_evaluations_fetch()
+            self._evaluation_fetch_began()
         return metrics
 
     @guarded(STEPS)
-    def _resume_evaluations_fetch(self) -> None:
+    def _evaluation_fetch_began(self) -> None:
         if monitor := self.monitor:
             monitor.fetch_began("valid")
 
@@ -216,6 +220,10 @@ class TransformersAdapter(Adapter):
         return {f"gpudiag/{name}": round(value, 1) for name, value in monitor.figures(since_s).items()}
 
 
+def _sampled_for_padding(monitor: Monitor, original: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    return map(monitor.timer.padding.before_the_copy, original())
+
+
 def _training_frame() -> FrameType:
     """The trainer's method that has called its callbacks. No hook is given the trainer."""
     frame: FrameType | None = sys._getframe(1)
@@ -230,8 +238,10 @@ def _device_of(trainer: Any) -> str:
     """Parameters that DeepSpeed or FSDP keep on the CPU still train on the trainer's device."""
     from gpu_callbacks.record.objects import device_of
 
-    device = device_of(trainer.model)
-    return device if device and device != "cpu" else str(trainer.args.device)
+    if (device := device_of(trainer.model)) and device != "cpu":
+        return device
+    # With several ranks, the trainer calls the CPU "cpu:0".
+    return "cpu" if trainer.args.device.type == "cpu" else str(trainer.args.device)
 
 
 def _parts_of_the_loop(trainer: Any) -> list[tuple[Any, str]]:

@@ -38,6 +38,7 @@ _LANDMARKS = {
     Activity.CHECKPOINT: (
         *("torch.serialization.save", "safetensors.torch.save", "torch.distributed.checkpoint.state_dict_saver."),
         *(".save_checkpoint", ".save_pretrained", "._save_checkpoint"),
+        *("transformers.trainer.Trainer._save", "transformers.trainer._save"),  # Python 3.10 gives no class
     ),
     Activity.CACHE: ("torch.cuda.memory.empty_cache", "torch.accelerator.memory.empty_cache"),
     Activity.ANOMALY: ("torch.fx.traceback.format_stack",),

@@ -38,7 +38,7 @@ def diagnose(run: RunData, number: int | None = None) -> Diagnosis:
     if plan and not fit.model_matches:
         findings, plan = [replace(one, speedup=None, speedup_limit=None) for one in findings], []
         not_checked.append(NotChecked("gpudiag", _MODEL_IS_OFF))
-    leading = next((one.id for one in findings if one.id not in (*NEVER_THE_VERDICT, *small)), None)
+    leading = next((one.id for one in findings if _can_lead(one) and one.id not in small), None)
     ignored = [name for name in ignored if not name.startswith("cpu.")]
     verdict, summary = (leading, "") if leading else without_findings(fit, not_checked, ignored)
     rates = [rank.samples_per_s for rank in (fit, *fit.other_ranks)]
@@ -110,6 +110,7 @@ def _report(fit: Evidence, offers: list[Offer]) -> tuple[list[Finding], list[Pla
     healthy_anyway = whole_gain < HEALTHY_GAIN and (fit.training_util_pct or 100) >= BUSY_PCT
     small = [offer.finding.id for offer in plan if offer.needs_gain and healthy_anyway]
     order = [offer.finding.id for offer in plan]
+    offers = _given_the_plan(offers, plan)
     findings = [_with_gains(fit, offer) for offer in offers if offer.finding.id in order or not offer.needs_gain]
     findings = [replace(one, severity="note") if one.id in small else one for one in findings]
     if any((one.cost_s and one.id not in small) or one.id.startswith("cpu.") for one in findings):
@@ -118,6 +119,20 @@ def _report(fit: Evidence, offers: list[Offer]) -> tuple[list[Finding], list[Pla
         findings = [one for one in findings if one.id != "memory.near-limit"]
     steps = [PlanStep(name, round(gain(fit.workload, plan[: at + 1]), 2)) for at, name in enumerate(order)]
     return sorted(findings, key=lambda one: _urgency(one, order, small)), steps, small
+
+
+def _given_the_plan(offers: list[Offer], plan: list[Offer]) -> list[Offer]:
+    fixes, kept = [offer.fix for offer in plan if offer.fix], []
+    for offer in offers:
+        if finding := offer.given_the_plan(fixes) if offer.given_the_plan else offer.finding:
+            kept.append(replace(offer, finding=finding))
+    return kept
+
+
+def _can_lead(finding: Finding) -> bool:
+    if finding.id == "data.padding":
+        return bool(finding.evidence["wasteful"])
+    return finding.id not in NEVER_THE_VERDICT
 
 
 def _with_gains(fit: Evidence, offer: Offer) -> Finding:
@@ -139,8 +154,10 @@ def _urgency(finding: Finding, plan: list[str], small: list[str]) -> tuple[int, 
             return 1, 0
     if finding.id in plan:
         return 4 if finding.id in small else 2, plan.index(finding.id)
+    if finding.id == "data.padding" and _can_lead(finding):  # after the problems, and before what gains little
+        return 4, -1
     if finding.severity == "note" and not finding.cost_s:
-        return 5, finding.id in NEVER_THE_VERDICT
+        return 5, not _can_lead(finding)
     return 3, -(finding.cost_s or 0)
 
 

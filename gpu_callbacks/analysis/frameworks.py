@@ -6,7 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from packaging.version import InvalidVersion, Version
+
 from gpu_callbacks.model.facts import Fit
+
+_PAD_TO_LONGEST = "Pad each batch only to its longest sample: tokenise without padding"
+_PAD_ROWS = (
+    "from torch.nn.utils.rnn import pad_sequence\n"
+    "input_ids = pad_sequence(rows, batch_first=True, padding_value=pad_id)\n"
+    "attention_mask = pad_sequence([row.new_ones(len(row)) for row in rows], batch_first=True)"
+)
+_GROUP_BY_LENGTH = "Put samples of like length in a batch, which makes their order less random:"
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,7 @@ class Framework:
     gpus_per_batch: int = 1  # its setting of the batch size is for each of these
     no_workers_on: tuple[str, ...] = ()  # systems where it turns workers off
     no_workers_in_notebooks_on: tuple[str, ...] = ()
+    fetches_a_whole_accumulation: bool = False  # at once, before the first of its steps
     loader_uses_gpu: bool = False
     feeding_cure: str = "Move it into the Dataset of a DataLoader, where workers do it ahead of time"
     copies_batches: bool = False  # to the GPU, so that the user's code does not
@@ -40,6 +51,17 @@ class Framework:
     several_gpus: str = "Wrap the model in DistributedDataParallel, and run torchrun --nproc-per-node={gpus} train.py"
     several_gpus_in_notebook: str = ""
     select_device: str = 'model.to("{device}"), and in the loop x, y = x.to("{device}"), y.to("{device}")'
+    no_cache_clearing: str = ""
+    unblocked_copy: str = "Accelerator(dataloader_config=accelerate.DataLoaderConfiguration(non_blocking=True))"
+    dynamic_padding: str = f"{_PAD_TO_LONGEST}.\nIn the DataLoader's collate_fn:\n{_PAD_ROWS}"
+    length_grouping: str = (
+        f"{_GROUP_BY_LENGTH}\n"
+        "import torch\n"
+        "batches = [batch.tolist() for batch in torch.tensor(lengths).argsort().split({size})]\n"
+        "sampler = torch.utils.data.SubsetRandomSampler(batches)\n"
+        "loader = torch.utils.data.DataLoader(dataset, batch_sampler=sampler, collate_fn=collate)"
+    )
+    groups_across_ranks: bool = False  # `length_grouping` still gives each rank its own samples
 
     def spelled(self, change: Mapping[str, Any]) -> str:
         if "batch_size" in change:
@@ -95,6 +117,12 @@ FASTAI = Framework(
     select_device=(
         'learn.dls.to("{device}"), or build the DataLoaders without device="cpu". fastai moves the model to them'
     ),
+    dynamic_padding=f"{_PAD_TO_LONGEST}.\nIn a function for the DataLoader's create_batch=:\n{_PAD_ROWS}",
+    length_grouping=(
+        f"{_GROUP_BY_LENGTH}\n"
+        "from fastai.text.data import SortedDL\n"
+        "loader = SortedDL(dataset, res=lengths, bs={size}, shuffle=True, create_batch=collate)"
+    ),
 )
 LIGHTNING = Framework(
     package="lightning.pytorch",
@@ -134,6 +162,7 @@ LIGHTNING = Framework(
 TRANSFORMERS = Framework(
     package="transformers",
     one_call_makes_both_loaders=True,
+    fetches_a_whole_accumulation=True,
     feeding_cure="Move it into the dataset or the data_collator, where workers do it ahead of time",
     copies_batches=True,
     own_callbacks=("DefaultFlowCallback",),
@@ -141,6 +170,7 @@ TRANSFORMERS = Framework(
         "batch_size": "per_device_train_batch_size",
         "num_workers": "dataloader_num_workers",
         "persistent_workers": "dataloader_persistent_workers",
+        "drop_last": "dataloader_drop_last",
         "pin_memory": "dataloader_pin_memory",
         "prefetch_factor": "dataloader_prefetch_factor",
     },
@@ -149,8 +179,8 @@ TRANSFORMERS = Framework(
     bf16="TrainingArguments(..., bf16=True)",
     fp16="TrainingArguments(..., fp16=True)",
     less_validation=(
-        "Evaluate less often, with a larger eval_steps=, or give Trainer a part of the set as eval_dataset=. "
-        "The metrics of a part are noisier"
+        'Evaluate less often: raise eval_steps= in TrainingArguments(..., eval_strategy="steps")\n'
+        "Or give Trainer a part of the set as eval_dataset=. Its metrics get noisier"
     ),
     callback_cures={
         "ProgressCallback": "Log less often, or draw no bar: TrainingArguments(..., disable_tqdm=True)",
@@ -178,7 +208,18 @@ TRANSFORMERS = Framework(
         "accelerate.notebook_launcher(train, num_processes={gpus})"
     ),
     select_device="TrainingArguments(..., use_cpu=False), and no --cpu for accelerate launch",
+    no_cache_clearing="Leave torch_empty_cache_steps= out of TrainingArguments(...), unless memory runs out without it",
+    unblocked_copy='TrainingArguments(..., accelerator_config={"non_blocking": True})',
+    dynamic_padding=(
+        f"{_PAD_TO_LONGEST}.\n"
+        "If Trainer has no data_collator= that pads, give it this one:\n"
+        "from transformers import DataCollatorWithPadding  # for a label on each token: DataCollatorForSeq2Seq\n"
+        "data_collator = DataCollatorWithPadding(tokenizer, pad_to_multiple_of=8)"
+    ),
+    length_grouping=f'{_GROUP_BY_LENGTH}\nTrainingArguments(..., train_sampling_strategy="group_by_length")',
+    groups_across_ranks=True,
 )
+_GROUPING_BEFORE_TRANSFORMERS_5_2 = f"{_GROUP_BY_LENGTH}\nTrainingArguments(..., group_by_length=True)"
 UNKNOWN = Framework(several_gpus="Use the framework's data parallelism, or rent fewer GPUs")
 SEEN_FROM_OUTSIDE = replace(
     UNKNOWN,
@@ -197,9 +238,18 @@ _BY_SOURCE = {
 
 def framework_of(fit: Fit) -> Framework:
     framework = _BY_SOURCE.get(fit.framework or fit.source, UNKNOWN)
+    if framework is TRANSFORMERS and _is_older(fit.machine.versions.get("transformers", ""), "5.2"):
+        framework = replace(framework, length_grouping=_GROUPING_BEFORE_TRANSFORMERS_5_2)
     if fit.gpus_per_batch > 1:
         framework = replace(framework, gpus_per_batch=fit.gpus_per_batch)
     # A Trainer refuses the callbacks of the other Lightning package.
     if any(name.startswith("pytorch_lightning.") for site in fit.sites for name in site.above + site.below):
         return replace(framework, package="pytorch_lightning")
     return framework
+
+
+def _is_older(version: str, release: str) -> bool:
+    try:
+        return Version(version) < Version(release)
+    except InvalidVersion:
+        return False

@@ -101,6 +101,8 @@ class IdleTime:
             cause = self.activities.of(site)
             # Workers are stopped in a fetch that gives no batch, which the table counts as time between steps.
             stopping = site.phase == "fetch" and any(name.endswith("._shutdown_workers") for name in site.below)
+            # accelerate's loader fetches one batch ahead, and so stops them in the fetch of its last.
+            stopping = stopping and not any(name.startswith("accelerate.data_loader.") for name in site.below)
             if phase == ("between" if stopping else site.phase):
                 waiting = cause is Activity.COLLECTIVE or self.activities.waits_for_gpu(site)
                 charges.append(Charge(site, stage, cause, site.seconds, waiting=waiting, per_epoch=per_epoch))

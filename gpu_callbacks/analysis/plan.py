@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from gpu_callbacks.analysis.workload import Fix, Workload
@@ -20,6 +21,7 @@ class Offer:
     needs_gain: bool = True  # False: it is reported even if no plan takes it
     replaces: tuple[str, ...] = ()  # the ids of findings that this one explains
     fix_from: str | None = None  # it takes over the best setting among those, with these words before it
+    given_the_plan: Callable[[list[Fix]], Finding | None] | None = None  # for a note on what the plan's fixes leave
 
 
 def without_the_explained(offers: list[Offer]) -> list[Offer]:

@@ -10,6 +10,7 @@ from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.fixes import PLUMBING_S
 from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.timeline import ENOUGH_S, ENOUGH_STEPS
+from gpu_callbacks.analysis.workload import Fix
 from gpu_callbacks.model.report import Finding
 
 COSTLY_SHARE = 0.15  # of the fit after start-up: less is within what a sound job loses here and there
@@ -106,6 +107,15 @@ def _why_no_util(fit: Evidence) -> str:
     too_short = fit.util_pct is not None or (not fit.from_outside and fit.steady_s < ENOUGH_S)
     reason = "too few readings of utilisation" if too_short else "the GPU gave no utilisation"
     return fit.facts.faults.get("NVML", reason)
+
+
+def gpu_is_the_limit(fit: Evidence, plan: list[Fix]) -> bool:
+    """Whether it is busy with this fit's work, or would be after these fixes."""
+    if fit.training_util_pct is None or fit.has_neighbours:
+        return False
+    if fit.training_util_pct >= BUSY_PCT:
+        return True
+    return bool(plan) and fit.model_matches and fit.workload.after(*plan).busy_pct() >= BUSY_PCT
 
 
 def waiter(fit: Evidence) -> str:

@@ -36,6 +36,8 @@ def can_end_every_wait(fit: Evidence) -> bool:
 def copy_blocks(fit: Evidence) -> bool:
     """Whether copying a batch waits for the GPU, now or once no read-back has waited before it."""
     loader = fit.loader()
+    if loader.copy_blocks is not None:
+        return loader.copy_blocks or (not loader.pin_memory and (loader.batch_gpu_mib or 0) > STAGED_MIB)
     if not loader.batch_mib:
         return False
     if fit.framework.copies_batches:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpu_callbacks.analysis import fixes
@@ -82,6 +82,9 @@ def caveats(fit: Evidence, stage: str, setting: WorkerSetting | None) -> list[st
             "Workers import your code again: define the dataset in a .py file, "
             'and train under if __name__ == "__main__"'
         )
+    if loader.num_workers and not setting and (prefetch := _prefetch_for_an_update(fit, (stage,), loader.num_workers)):
+        call = fit.framework.loader_call({"prefetch_factor": prefetch})
+        notes.append(f"Have the workers keep all {fit.facts.accumulation} batches of an update ready: {call}")
     if setting and stage not in fit.facts.loaders:
         notes.append("The file does not describe the dataset: workers are safe only if it uses no GPU and no open file")
     return notes
@@ -110,7 +113,18 @@ def _setting(fit: Evidence, stages: tuple[str, ...], count: int) -> WorkerSettin
         cpu, queued = fit.loader_shares(stage) or (1.0, 0.0)
         parts.append(fixes.with_workers(stage, count, start_s, min(1.0, cpu + queued), _batch_mib(loader)))
     change = {"num_workers": count, "persistent_workers": True} if keep else {"num_workers": count}
+    if prefetch := _prefetch_for_an_update(fit, stages, count):
+        change["prefetch_factor"] = prefetch
     return WorkerSetting(change, stages, fixes.together(*parts), all_starts_s)
+
+
+def _prefetch_for_an_update(fit: Evidence, stages: tuple[str, ...], count: int) -> int | None:
+    """Where all of its batches are asked for at once, the GPU waits for those that workers do not keep ready."""
+    loader, needed = fit.loader(), math.ceil(fit.facts.accumulation / count)
+    if not fit.framework.fetches_a_whole_accumulation or "train" not in stages:
+        return None
+    has_room = workers_that_fit(fit, replace(loader, prefetch_factor=needed)) >= count
+    return needed if has_room and needed > (loader.prefetch_factor or 2) else None
 
 
 def _added_start_s(fit: Evidence, loader: Loader, count: int) -> float:

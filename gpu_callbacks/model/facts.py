@@ -80,6 +80,7 @@ class Loader:
     batch_dtype: str | None = None
     batch_pinned: bool | None = None
     batch_gpu_mib: float | None = None  # of the first batch, where the loader gave it on the GPU
+    copy_blocks: bool | None = None  # where accelerate's loader copies batches to the GPU: whether it waits to do so
     holds_cuda: bool = False  # the dataset or the collate function holds or makes CUDA tensors
     open_file: str | None = None  # the type of a file or connection that the dataset keeps open
     image: str | None = None  # the size and format of the dataset's image files, as in "1000×750 JPEG"
@@ -87,6 +88,18 @@ class Loader:
     worker_start_ms: float | None = None  # from the creation of a worker to its first fetch
     queued_s: float | None = None  # beside workers: how long the training thread queued for a core within its fetches
     shutdown_s: float = 0.0  # waiting to learn that a pass has no more batches
+
+
+@dataclass
+class Padding:
+    """From a sample of the training batches that have token ids and a mask."""
+
+    batches: int = 0  # that were read
+    uneven_batches: int = 0  # those whose samples differ in length, or that have only one
+    samples: int = 0  # this and the rest are totals over the batches that the sample stands for
+    positions: int = 0
+    up_to_longest: int = 0  # the positions, were each batch padded only to its longest sample
+    tokens: int = 0
 
 
 @dataclass
@@ -189,6 +202,7 @@ class Fit:
     cuda: Cuda | None = None
     model: Model = field(default_factory=Model)
     loaders: dict[str, Loader] = field(default_factory=dict)  # by stage
+    padding: Padding | None = None
     sites: list[Site] = field(default_factory=list)
     copies: list[Site] = field(default_factory=list)  # the user's calls that move a tensor, sampled or not
     failure: Failure | None = None

@@ -142,19 +142,19 @@ def _is_group_of_fields(values: list[Any] | tuple[Any, ...]) -> bool:
     return len(values) <= MOST_ALIKE_FIELDS and isinstance(values[0], torch.Tensor | Mapping)
 
 
-def _tensors_in(batch: Any, depth: int = DEEPEST) -> Iterator[torch.Tensor]:
+def tensors_in(batch: Any, depth: int = DEEPEST) -> Iterator[torch.Tensor]:
     if isinstance(batch, PackedSequence):
         yield batch.data
     elif isinstance(batch, torch.Tensor):
         yield batch
     elif depth:
         for _, item in _items(batch, MOST_TENSORS):
-            yield from _tensors_in(item, depth - 1)
+            yield from tensors_in(item, depth - 1)
 
 
 def describe_batch(batch: Any, loader: Loader) -> None:
     """Note how large the batch is, and where it is."""
-    dense = [tensor for tensor in _tensors_in(batch) if tensor.layout == torch.strided]
+    dense = [tensor for tensor in tensors_in(batch) if tensor.layout == torch.strided]
     on_host = [tensor for tensor in dense if tensor.device.type == "cpu"]
     on_gpu = [tensor for tensor in dense if tensor.device.type not in ("cpu", "meta")]
     if on_gpu:

@@ -73,7 +73,10 @@ def loaders_in(source: Any, depth: int = 5) -> list[Any]:
 def describe_loader(source: Any) -> Loader:
     """Of several loaders, the one with the fewest workers."""
     found = [_torch_loader(one) if isinstance(one, DataLoader) else _fastai_loader(one) for one in loaders_in(source)]
-    return min(found, key=lambda loader: loader.num_workers or 0, default=Loader())
+    loader = min(found, key=lambda loader: loader.num_workers or 0, default=Loader())
+    if "_non_blocking" in (fields := getattr(source, "__dict__", {})) and fields.get("device"):  # accelerate's
+        loader.copy_blocks = not fields["_non_blocking"]
+    return loader
 
 
 def _torch_loader(loader: DataLoader[Any]) -> Loader:

@@ -166,8 +166,11 @@ def _condensed(innermost_first: list[str], kept_whole: int) -> tuple[str, ...]:
 
 
 def _part_of_a_library(name: str) -> list[str]:
-    """torch's modules differ as much as whole libraries do."""
-    return name.split(".")[: 4 if name.startswith("torch.utils.") else 2 if name.startswith("torch.") else 1]
+    """The modules of torch and of transformers differ as much as whole libraries do."""
+    parts = name.split(".")
+    if name.startswith("torch.utils."):
+        return parts[:4]
+    return parts[:2] if parts[0] in ("torch", "transformers") else parts[:1]
 
 
 def name_callbacks(callbacks: Iterable[Any]) -> dict[int, str]:

@@ -12,6 +12,7 @@ from gpu_callbacks.model.containment import tell
 from gpu_callbacks.model.facts import Fit, Loader
 from gpu_callbacks.record.batches import BatchSizes, describe_batch
 from gpu_callbacks.record.device import SHORT_STEP_S, GpuClock, Memory, Peaks, allocator_mib
+from gpu_callbacks.record.padding import PaddingSampler
 from gpu_callbacks.record.recording import GPU_TIMING, MOST_ROWS_IN_DOUBT, Recording
 from gpu_callbacks.record.schedstat import RunQueue
 
@@ -50,6 +51,7 @@ class StepTimer:
         # A step's wait for data may come in pieces: `iter()`, a fetch that failed, a batch from each of two loaders.
         self._fetch_s = self._fetch_cpu_s = self._fetch_queued_s = 0.0
         self._cpu_mark = self._queued_mark = self._last_fetch_s = nan
+        self.padding = PaddingSampler(self._fit)
         self.counts = {"train": 0, "valid": 0}
         self.step_s = 0.0  # a running mean
         self.memory = Memory()
@@ -113,6 +115,8 @@ class StepTimer:
                 describe_batch(batch, current.loader)
         except Exception as error:  # a batch may be of any class
             tell(self._fit.faults, "reading a batch", error)
+        if current.stage == "train":
+            self.padding.at_the_step(batch)
 
     def step_put_off(self) -> None:
         self._open, self.phase = None, "between"
@@ -189,6 +193,8 @@ class StepTimer:
         try:
             if self._clock:
                 self._clock.collect(last)
+            if last:
+                self.padding.collect()
             self.memory = allocator_mib(self._fit.device or "")
         except Exception as error:
             self._drop_clock(error)

@@ -613,6 +613,22 @@ ROWS = [
     ),
     # Waiting for the GPU
     Row(
+        "trainer-nan-filter",
+        ["sync"],
+        all_of(innermost("transformers.trainer.*_run_epoch", "transformers.trainer.*_inner_training_loop"), ran("if")),
+        "Trainer testing each loss for NaN",
+        "Turn the test off. Training is the same, and a loss that is NaN then shows in the logs",
+        ["TrainingArguments(..., logging_nan_inf_filter=False)"],
+    ),
+    Row(
+        "trainer-logging",
+        ["sync"],
+        innermost("transformers.trainer.*_maybe_log_save_evaluate"),
+        "Trainer reading the loss for its logs",
+        "Log less often",
+        ["TrainingArguments(..., logging_steps=50)"],
+    ),
+    Row(
         "grad-scaler-or-bf16",
         ["sync"],
         all_of(GRAD_SCALER, card_has_bf16),
@@ -710,6 +726,9 @@ CODE_BY_FRAMEWORK: dict[tuple[str, str], Sequence[str]] = {
     ],
     ("grad-scaler-or-bf16", "fastai"): ["import fastai.callback.fp16", "learn = learn.to_fp32().to_bf16()"],
     ("grad-scaler-or-bf16", "lightning"): ['precision = "bf16-mixed"  # for Trainer(precision=precision)'],
+    ("grad-scaler-or-bf16", "transformers"): ["TrainingArguments(..., fp16=False, bf16=True)"],
+    ("grad-scaler", "transformers"): ['TrainingArguments(..., optim="adamw_torch_fused")'],
+    ("row-by-row", "transformers"): [],
     ("grad-scaler", "fastai"): [],
     ("grad-scaler", "lightning"): [],  # it refuses to clip gradients for a fused optimiser
 }

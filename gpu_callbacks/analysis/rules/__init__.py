@@ -1,5 +1,29 @@
 """Importing a family registers its rules."""
 
-from gpu_callbacks.analysis.rules import cpu, data, gpu_work, handover, hardware, loop, memory, ranks, sync, validation
+from gpu_callbacks.analysis.rules import (
+    cpu,
+    data,
+    gpu_work,
+    handover,
+    hardware,
+    loop,
+    memory,
+    padding,
+    ranks,
+    sync,
+    validation,
+)
 
-__all__ = ["cpu", "data", "gpu_work", "handover", "hardware", "loop", "memory", "ranks", "sync", "validation"]
+__all__ = [
+    "cpu",
+    "data",
+    "gpu_work",
+    "handover",
+    "hardware",
+    "loop",
+    "memory",
+    "padding",
+    "ranks",
+    "sync",
+    "validation",
+]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.charges import LAUNCHING, host_s, idle_s
@@ -11,6 +13,7 @@ from gpu_callbacks.analysis.rule import (
     BUSY_PCT,
     IDLE_PCT,
     costly,
+    gpu_is_the_limit,
     need,
     need_gpu,
     need_idle_steps,
@@ -97,10 +100,7 @@ def steps_too_small(fit: Evidence) -> Offer | None:
     advice = "No larger batch is known to fit and to help. torch.compile(model) launches fewer kernels"
     if size and factor:
         change, fix = {"batch_size": int(size * factor)}, fixes.with_larger_batches(factor, stages)
-        advice = (
-            f"{fit.framework.loader_call(change)}\n"
-            "This changes the optimisation: there are fewer updates, so tune the learning rate again"
-        )
+        advice = f"{fit.framework.loader_call(change)}\n{_effect_on_updates(fit, int(size), factor)}"
     step_ms, gpu_ms = per_step_ms(fit, host_s(launching)), round(1000 * fit.workload.train.gpu_s, 2)
     finding = Finding(
         "gpu.small-batches",
@@ -113,6 +113,19 @@ def steps_too_small(fit: Evidence) -> Offer | None:
     )
     at_best = fixes.with_larger_batches(factor, stages, for_free=True) if factor else fixes.at_no_cost(*LAUNCHING)
     return Offer(finding, fix, at_best)
+
+
+def _effect_on_updates(fit: Evidence, size: int, factor: int) -> str:
+    """A fit that accumulates gradients can have the larger batch in place of that."""
+    accumulation = fit.facts.accumulation
+    changes = "changes the optimisation: there are fewer updates, so tune the learning rate again"
+    if accumulation == 1:
+        return f"This {changes}"
+    left = math.ceil(accumulation / factor)
+    setting = fit.framework.accumulation.format(samples=size * factor * left, factor=left)
+    if factor * left == accumulation:
+        return f"With {setting}, each update has as many samples as now"
+    return f"Even with {setting}, this {changes}"
 
 
 def _only_launching(fit: Evidence) -> Fix:
@@ -147,22 +160,27 @@ def _room_for(fit: Evidence, factor: int) -> bool:
 
 
 @rule("gpu.fp32")
-def full_precision_on_tensor_cores(fit: Evidence) -> Finding | None:
+def full_precision_on_tensor_cores(fit: Evidence) -> Offer | None:
+    """Faster kernels help only where the GPU is the limit, now or once the plan is carried out."""
     util, card = need_util(fit), fit.facts.card
     need_steps(fit)
     reduced = need(fit.facts.model.reduced_precision, "the precision is unknown without the model")
     generation = int(need(card.capability, "the card's generation is unknown").split(".")[0])
-    if reduced or util < BUSY_PCT or fit.has_neighbours or generation < 7 or "GTX" in (card.name or ""):
+    if reduced or generation < 7 or "GTX" in (card.name or ""):
         return None
     has_bf16 = generation >= 8
-    return Finding(
+    state = "is busy and has" if util >= BUSY_PCT else "would be busy after these fixes. It has"
+    finding = Finding(
         "gpu.fp32",
         "Mixed precision may be faster",
-        "The GPU is busy and has tensor cores, and no autocast was seen. How much it gains depends on the model.",
+        f"The GPU {state} tensor cores, and no autocast was seen. How much it gains depends on the model.",
         fit.framework.bf16 if has_bf16 else fit.framework.fp16,
         severity="note",
         evidence={"dtype": fit.facts.model.dtype, "capability": card.capability},
         change={"precision": "bf16-mixed" if has_bf16 else "16-mixed"},
+    )
+    return Offer(
+        finding, needs_gain=False, given_the_plan=lambda plan: finding if gpu_is_the_limit(fit, plan) else None
     )
 
 

@@ -111,6 +111,8 @@ def caches_cleared_in_the_loop(fit: Evidence) -> Offer | None:
     if not (charges := _charges(fit, Activity.CACHE)):
         return None
     fix = ["Remove the call: PyTorch reuses freed memory by itself"]
+    if fit.framework.no_cache_clearing and not locate(by_idle_time(charges)):
+        fix = [fit.framework.no_cache_clearing]
     offer = _offer(fit, "loop.cache-clearing", charges, "gc.collect() or empty_cache() runs in the loop", fix)
     # After the cache is emptied, launches have to get their memory from the driver again.
     return replace(offer, at_best=fixes.at_no_cost(Activity.CACHE, *LAUNCHING))
@@ -143,8 +145,9 @@ def _fewer_saves(fit: Evidence, charges: list[Charge]) -> str:
 def compiles_again(fit: Evidence) -> Offer | None:
     if not (charges := _charges(fit, Activity.COMPILE)):
         return None
+    drop_last = fit.framework.spelled({"drop_last": True})
     fix = [
-        "Give the model one shape: pad to a fixed length, and leave out a short last batch with drop_last=True",
+        f"Give the model one shape: pad to a fixed length, and leave out a short last batch with {drop_last}",
         "Or compile for any shape: model = torch.compile(model, dynamic=True)",
         "To see what sets each one off, run with TORCH_LOGS=recompiles",
     ]

@@ -76,10 +76,13 @@ def repeated_synchronisation(fit: Evidence) -> Offer | None:
 
 def _unblock_the_copy(fit: Evidence, where: str, alone: bool) -> list[str]:
     loader, steps = fit.loader(), []
-    if not loader.batch_pinned:
+    # A batch that accelerate gives on the GPU cannot show whether it was pinned.
+    if not (loader.batch_pinned if loader.copy_blocks is None else loader.pin_memory):
         is_a_data_loader = loader.num_workers is not None
         steps.append(fit.framework.loader_call({"pin_memory": True}) if is_a_data_loader else "x = x.pin_memory()")
-    if not fit.framework.copies_batches:
+    if loader.copy_blocks:
+        steps.append(fit.framework.unblocked_copy)
+    elif loader.copy_blocks is None and not fit.framework.copies_batches:
         steps.append("x = x.to(device, non_blocking=True)")
     if alone:
         return ["Copy without waiting:", *steps]

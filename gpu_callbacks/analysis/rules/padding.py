@@ -1,0 +1,66 @@
+"""A busy GPU may be computing on padding."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.plan import Offer
+from gpu_callbacks.analysis.rule import gpu_is_the_limit, need_steps, rule
+from gpu_callbacks.analysis.workload import Fix
+from gpu_callbacks.model.facts import Padding
+from gpu_callbacks.model.report import Finding
+
+LARGE_PCT = 40  # below this, no cure gains enough to be worth a change in the order of the samples
+WASTEFUL_PCT = 60  # random batches of ordinary sentences, each padded to its longest, stay below this
+WORTH_A_CURE = 1.2  # times fewer positions
+FEWEST_BATCHES = 3
+_WITH_RANKS = "Put samples of like length in a batch, with a sampler that also splits them between the ranks"
+
+
+@rule("data.padding")
+def much_is_padding(fit: Evidence) -> Offer | None:
+    """A note with no predicted gain, since how a model's time grows with the length is not known."""
+    need_steps(fit)
+    padding = fit.facts.padding
+    # A mask that hides the same end of every sample may be a part of the task, such as a span to predict.
+    if not padding or padding.batches < FEWEST_BATCHES or not padding.uneven_batches or not padding.tokens:
+        return None
+    if (padding_pct := 100 * (1 - padding.tokens / padding.positions)) < LARGE_PCT:
+        return None
+    length, width = padding.tokens / padding.samples, padding.positions / padding.samples
+    finding = Finding(
+        "data.padding",
+        f"{padding_pct:.0f}% of what the model is given is padding",
+        f"A sample has {length:.0f} tokens on average, and is padded to {width:.0f}.",
+        "\n".join(_cures(fit, padding)),
+        severity="note",
+        evidence={
+            "padding_pct": round(padding_pct, 1),
+            "mean_length": round(length, 1),
+            "padded_length": round(width, 1),
+            "longest_length": round(padding.up_to_longest / padding.samples, 1),
+            "batches_read": padding.batches,
+        },
+    )
+
+    def given_the_plan(plan: list[Fix]) -> Finding:
+        is_the_limit = fit.on_cpu or gpu_is_the_limit(fit, plan)
+        detail = finding.detail
+        if not is_the_limit and fit.training_util_pct is not None:
+            detail += " The GPU has time to spare, so removing it may gain little."
+        wasteful = is_the_limit and padding_pct >= WASTEFUL_PCT
+        return replace(finding, detail=detail, evidence={**finding.evidence, "wasteful": wasteful})
+
+    return Offer(finding, needs_gain=False, given_the_plan=given_the_plan)
+
+
+def _cures(fit: Evidence, padding: Padding) -> list[str]:
+    """One of the two always applies, as together they account for all the padding."""
+    framework, cures = fit.framework, []
+    if padding.positions >= WORTH_A_CURE * padding.up_to_longest:
+        cures.append(framework.dynamic_padding)
+    if padding.up_to_longest >= WORTH_A_CURE * padding.tokens:
+        grouping = framework.length_grouping.format(size=fit.loader().batch_size or "batch_size")
+        cures.append(grouping if fit.facts.world_size == 1 or framework.groups_across_ranks else _WITH_RANKS)
+    return cures
