@@ -20,16 +20,6 @@ from gpu_callbacks.model.facts import Failure, Loader, Site
 transformers = pytest.importorskip("transformers")
 
 
-@pytest.fixture(autouse=True)
-def quick_fits(monkeypatch):
-    """A Trainer's garbage collection, and waking a second thread, take longer than these fits do."""
-    monkeypatch.setattr("gc.collect", lambda: 0)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def stages(diag):
     return "".join(stage[0] for stage in diag.steps.stage)
 

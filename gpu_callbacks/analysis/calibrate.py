@@ -94,7 +94,9 @@ def _stage(timeline: Timeline, idle: IdleTime, name: str) -> Stage:
         starved_s = gpu_s + copy_s + idle_s(each_step)
         each_step = [one for one in each_step if one.cause is not Activity.WORKERS]
     host = _hidden_by_own_work(_host_work(each_step, steps), (gpu_s + copy_s) / steps)
-    serial: set[Cause] = {Activity.COPY, *(LOADING if timeline.framework.reads_back_every_step else ())}
+    # accelerate's loader copies one batch, and only then fetches the next.
+    fetch_follows_a_wait = timeline.framework.reads_back_every_step or timeline.loader(name).copy_blocks
+    serial: set[Cause] = {Activity.COPY, *(LOADING if fetch_follows_a_wait else ())}
     if _host_waits(host, gpu_s / steps):  # then the wait is slack, and whatever was idle lies behind it
         del host[WAITING]
         serial |= {*host, Activity.LAUNCH, Activity.HANDOVER}

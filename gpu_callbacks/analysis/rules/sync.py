@@ -6,7 +6,7 @@ from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.calltree import locate, total
 from gpu_callbacks.analysis.causes import culprits
-from gpu_callbacks.analysis.charges import LAUNCHING, by_idle_time, idle_s
+from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, by_idle_time, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.rule import (
@@ -39,6 +39,8 @@ def repeated_synchronisation(fit: Evidence) -> Offer | None:
     cost_s = fit.workload.wall_s() - fit.workload.after(fix).wall_s()
     if not (noticeable(fit, idle_s(calls)) or beyond_the_usual(fit, cost_s)):
         return None
+    if frees_the_host and fit.loader().copy_blocks:  # the fetch that follows this copy is then hidden too
+        fix = fixes.together(fix, fixes.without_waits(LOADING))
     many_calls = idle_s(calls) > cost_s / 2
     sites = by_idle_time(calls) if many_calls else read_backs(fit)
     lines, location, work = [], None, None
