@@ -121,3 +121,27 @@ def test_a_slow_pinning_thread_is_not_taken_for_a_slow_disk(gpu):
 
     found = finding(gpu(job), "data.slow")
     assert "thread that pins" in found.detail and (found.change, found.location) == ({}, None)
+
+
+def fit_with_batch_transforms():
+    from fastai.basics import SGD, DataLoader, DataLoaders, Learner
+
+    def augment(batch):
+        for _ in range(3):  # aug_transforms reads back as often
+            work(10)
+        return batch
+
+    def loss(output, target):
+        work(20)
+        return output.sum()
+
+    rows = [(torch.zeros(4, 1), torch.zeros(4))] * 25
+    loaders = DataLoaders(DataLoader(rows, after_batch=augment), DataLoader([]), device=torch.device("cuda"))
+    Learner(loaders, nn.Linear(1, 1), loss, opt_func=SGD).fit(1, cbs=(diag := GPUDiag(ignore=["gpu.fp32"])))
+    return diag.report
+
+
+@pytest.mark.timed
+def test_fastais_transforms_on_a_busy_gpu_are_healthy(gpu):
+    report = gpu(fit_with_batch_transforms)
+    assert (report.verdict, ids(report)) == ("healthy", [])

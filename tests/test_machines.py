@@ -182,6 +182,18 @@ def test_a_clock_is_held_against_what_the_card_runs_at(hot_mhz, hot_from_s, gain
         assert found.speedup == pytest.approx(gain, rel=0.03) and found.speedup < found.speedup_limit
 
 
+@pytest.mark.parametrize(
+    ("util_pct", "other_processes", "verdict"), [(90, 0, "healthy"), (80, 2, "inconclusive"), (80, 0, "data.cpu-bound")]
+)
+def test_fastais_transforms_count_as_waiting_only_where_the_gpu_is_seen_idle(util_pct, other_processes, verdict):
+    """Transforms take a fifth of each step, and the GPU's queue cannot be read, as on Windows."""
+    transform = Site(phase="fetch", below=["torch.nn.functional.grid_sample"], seconds=1)
+    samples = {"gpu_util_pct": util_pct, "other_processes": other_processes}
+    settings = {"sites": [transform, Site(activity="sync", seconds=4)], "columns": {"loader_cpu_pct": 99}}
+    report = report_of(data_ms=5, source="fastai", samples=samples, **settings)
+    assert report.verdict == verdict and ids(report) == ([verdict] if verdict.startswith("data") else [])
+
+
 def test_a_faster_link_gains_more_from_pinning():
     def found(generation):
         machine = Machine(cores=8, gpus=[Gpu(0, "card", 16000, pcie_generation=generation, pcie_lanes=16)])

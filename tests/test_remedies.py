@@ -464,8 +464,21 @@ def fit_in_a_trainer(**settings):
 TRAINER_CASES = ("trainer-nan-filter", "trainer-logging")
 
 
+@pytest.mark.parametrize(
+    ("hook", "device", "is_named"),
+    [("after_batch", "cuda", True), ("after_batch", "cpu", False), ("after_item", "cuda", False)],
+)
+def test_fastais_augmentation_is_named_only_for_batches_on_a_gpu(hook, device, is_named):
+    from fastai.vision.all import DataLoader, Flip, TensorImage
+
+    loader = DataLoader([TensorImage(torch.zeros(2, 3, 4, 4))], **{hook: functools.partial(Flip(), split_idx=0)})
+    found = named(replace(recorded(lambda: list(loader)), device=device), "loader")
+    assert [remedy.name for remedy in found] == (["fastai-batch-augmentation"] if is_named else [])
+
+
 def test_every_row_is_tried_on_a_stack():
-    tried = {case[0] for case in CASES} | {*LIGHTNING_CASES, *TRAINER_CASES, "grad-scaler-or-bf16"}
+    tried_apart = {*LIGHTNING_CASES, *TRAINER_CASES, "grad-scaler-or-bf16", "fastai-batch-augmentation"}
+    tried = {case[0] for case in CASES} | tried_apart
     assert sorted(tried) == sorted(row.name for row in ROWS)
 
 

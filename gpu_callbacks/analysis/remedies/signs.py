@@ -132,6 +132,10 @@ def samples_are_small(site: Site, fit: Fit) -> bool:
     return bool(batch_mib and loader.batch_size and batch_mib / loader.batch_size <= SMALL_SAMPLE_MIB)
 
 
+def on_a_gpu(site: Site, fit: Fit) -> bool:
+    return fit.on_cuda
+
+
 def card_has_bf16(site: Site, fit: Fit) -> bool:
     major = (fit.card.capability or "").partition(".")[0]
     return major.isdecimal() and int(major) >= FIRST_BF16_CAPABILITY

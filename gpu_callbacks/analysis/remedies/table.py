@@ -20,6 +20,7 @@ from gpu_callbacks.analysis.remedies.signs import (
     in_the_same_loop,
     in_the_same_phase,
     innermost,
+    on_a_gpu,
     on_the_line,
     ran,
     samples_are_small,
@@ -40,6 +41,7 @@ class Row(NamedTuple):
     code: Sequence[str] = ()  # its lines
 
 
+IN_A_DATASET = ran("torch.utils.data.*")
 DECODES = ran(
     "PIL.Image.open",
     "PIL.ImageFile.*load",
@@ -171,6 +173,14 @@ ROWS = [
         ],
     ),
     # Images
+    Row(
+        "fastai-batch-augmentation",
+        ["loader"],
+        all_of(on_a_gpu, ran("fastai.data.load.*__iter__"), ran("fastai.vision.augment.*"), without(IN_A_DATASET)),
+        "launching fastai's batch_tfms",
+        "They are on the GPU already, and take as many calls for any batch: leave some out, "
+        "or use a larger bs and tune the learning rate again",
+    ),
     Row(
         "augmentation",
         ["loader"],

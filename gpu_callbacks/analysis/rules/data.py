@@ -15,6 +15,7 @@ from gpu_callbacks.analysis.loaders import FETCHING, loader_culprits, slow_for_t
 from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.rule import need_steps, noticeable, per_step_ms, rule, waiter, worth_offering
 from gpu_callbacks.analysis.timeline import known, weighted_mean
+from gpu_callbacks.analysis.verdict import HEALTHY_GAIN
 from gpu_callbacks.analysis.workers import WorkerSetting, best_workers, caveats, obstacle
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import count, millis
@@ -162,7 +163,21 @@ def _matters(fit: Evidence, part: _Part, charges: list[Charge]) -> bool:
         return noticeable(fit, idle_s(charges) - 2 * fixes.RECEIVE_S * len(fit.train))
     if part is _DATASET:
         return slow_for_training(fit)
+    if part is _FEEDING and _may_be_work_on_the_gpu(fit, charges):
+        return False
     return worth_offering(fit, charges)
+
+
+def _may_be_work_on_the_gpu(fit: Evidence, charges: list[Charge]) -> bool:
+    """Where batch transforms run on the GPU, the time between two steps is idle only if something shows it to be."""
+    if not (fit.framework.loader_uses_gpu and fit.facts.on_cuda):
+        return False
+    if (fit.training_util_pct or 0) * HEALTHY_GAIN >= 100:
+        return True
+    if fit.idle_s("train") is not None:
+        return False
+    unread = [one for one in charges if one.site.gpu_busy is None and fit.idle.activities.is_operation(one.site)]
+    return idle_s(unread) > idle_s(charges) / 2
 
 
 def _worthwhile_workers(fit: Evidence, stages: tuple[str, ...]) -> WorkerSetting | None:
