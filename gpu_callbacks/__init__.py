@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from gpu_callbacks.live.run import Run
     from gpu_callbacks.model.report import Finding
     from gpu_callbacks.render.report import Report
+    from gpu_callbacks.tuning.result import Tuning
+    from gpu_callbacks.tuning.tune import tune
 
 __all__ = [
     "CPUFallbackError",
@@ -25,11 +27,19 @@ __all__ = [
     "InputError",
     "Report",
     "Run",
+    "Tuning",
     "check",
     "last",
     "load",
+    "tune",
 ]
-_IMPORTED_ON_USE = {"Finding": "model.report", "Report": "render.report", "Run": "live.run"}
+_IMPORTED_ON_USE = {
+    "Finding": "model.report",
+    "Report": "render.report",
+    "Run": "live.run",
+    "Tuning": "tuning.result",
+    "tune": "tuning.tune",
+}
 register_old_modules()
 
 

@@ -42,6 +42,8 @@ class Framework:
     accumulation: str = "gradients accumulated over {factor} steps"
     bf16: str = 'with torch.autocast("cuda", dtype=torch.bfloat16): around the forward pass'
     fp16: str = 'with torch.autocast("cuda"): around the forward pass, with a torch.amp.GradScaler()'
+    compile: str = "model.compile()"
+    tune_arguments: str = ""  # empty where the source of a run does not tell how to call tune
     less_validation: str = "Validate on a part of the set while training, under torch.no_grad(), and on all at the end"
     no_anomaly_mode: str = ""
     callback_cures: Mapping[str, str] = field(default_factory=dict)  # by the end of the callback's name
@@ -72,7 +74,7 @@ class Framework:
         return self.loader.format(settings=self.spelled(change))
 
 
-PLAIN = Framework()
+PLAIN = Framework(tune_arguments="step, loader, restore=[model, optimizer]")
 FASTAI = Framework(
     keeps_workers=False,
     one_call_makes_both_loaders=True,
@@ -92,6 +94,8 @@ FASTAI = Framework(
     accumulation="cbs=GradientAccumulation({samples})",
     bf16="learn.to_bf16()",
     fp16="learn.to_fp16()",
+    compile="learn.model.compile()",
+    tune_arguments="learn",
     less_validation="Use a smaller validation set, as with valid_pct=0.1. Its metrics get noisier",
     callback_cures={
         "ProgressCallback": "Train without the bar, printing each epoch's row:\nlearn.remove_cb(learn.progress)"
@@ -130,6 +134,8 @@ LIGHTNING = Framework(
     accumulation="Trainer(accumulate_grad_batches={factor})",
     bf16='Trainer(precision="bf16-mixed")',
     fp16='Trainer(precision="16-mixed")',
+    compile="module = torch.compile(module)",
+    tune_arguments="trainer, module, loader",
     less_validation="Validate on a part of the set: Trainer(limit_val_batches=0.25). Its metrics get noisier",
     no_anomaly_mode="Trainer(detect_anomaly=False)",
     callback_cures={
@@ -178,6 +184,8 @@ TRANSFORMERS = Framework(
     accumulation="gradient_accumulation_steps={factor}",
     bf16="TrainingArguments(..., bf16=True)",
     fp16="TrainingArguments(..., fp16=True)",
+    compile="trainer.model.compile()",
+    tune_arguments="trainer",
     less_validation=(
         'Evaluate less often: raise eval_steps= in TrainingArguments(..., eval_strategy="steps")\n'
         "Or give Trainer a part of the set as eval_dataset=. Its metrics get noisier"

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from gpu_callbacks.render.text import encodable
-
-if TYPE_CHECKING:
-    from gpu_callbacks.render.report import Report
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -18,7 +15,8 @@ def say(text: str, stream: TextIO | None = None) -> None:
         stream.flush()
 
 
-def show(report: Report) -> None:
+def show(report: object) -> None:
+    """As HTML in a notebook, and else as text."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if hasattr(shell, "kernel"):
         sys.modules["IPython.display"].display(report)

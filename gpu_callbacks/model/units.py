@@ -23,6 +23,10 @@ def percent(value: float) -> str:
     return f"{value:.1g}%" if 0.001 < value < 0.95 else f"{value:.0f}%"
 
 
+def times(speedup: float) -> str:
+    return f"{speedup:.2f}×" if speedup < 1.3 else f"{speedup:.1f}×"
+
+
 def count(number: float, noun: str) -> str:
     return (
         f"{number:,g} {noun}{'' if number == 1 else 's'}"

@@ -17,8 +17,10 @@ from gpu_callbacks.model import units
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.report import TIME_PARTS, Diagnosis
+from gpu_callbacks.model.tuning import Measured
 from gpu_callbacks.model.version import __version__
 from gpu_callbacks.render import text
+from gpu_callbacks.render import tuning as tuning_words
 from gpu_callbacks.render.anonymise import Anonymiser
 
 if TYPE_CHECKING:
@@ -56,6 +58,16 @@ def _templates() -> jinja2.Environment:
 def report_html(report: Diagnosis) -> str:
     """A fragment that takes its colours from the notebook's theme."""
     return _templates().get_template("report.html").render(report=report)
+
+
+def tuning_html(tuning: Measured) -> str:
+    import matplotlib.style
+
+    from gpu_callbacks.render import tuning_plot
+
+    with matplotlib.style.context("default"):
+        picture = _embedded(tuning_plot.plot(tuning).png(dpi=120))
+    return _templates().get_template("tuning.html").render(tuning=tuning, words=tuning_words, picture=picture)
 
 
 def write_page(data: RunData, path: Path, fit: int | None = None) -> Path:
@@ -105,7 +117,10 @@ def _picture(data: RunData, fits: list[Fit]) -> Markup:
     from gpu_callbacks.render.plots import plot
 
     with matplotlib.style.context("default"):
-        png = plot(replace(data, fits=fits)).png(dpi=180)
+        return _embedded(plot(replace(data, fits=fits)).png(dpi=180))
+
+
+def _embedded(png: bytes) -> Markup:
     return Markup(base64.b64encode(png).decode())
 
 

@@ -7,9 +7,11 @@ import unicodedata
 from dataclasses import replace
 
 from gpu_callbacks.analysis.activity import library_of
+from gpu_callbacks.analysis.frameworks import framework_of
 from gpu_callbacks.model.facts import Fit, Site
 from gpu_callbacks.model.report import Diagnosis, Finding, Location
-from gpu_callbacks.model.units import count, duration, memory, millis, percent
+from gpu_callbacks.model.tuning import PERMISSIONS
+from gpu_callbacks.model.units import count, duration, memory, millis, percent, times
 
 WIDTH = 100
 MOST_STRETCHES = 10
@@ -43,7 +45,7 @@ def figures(report: Diagnosis) -> list[str]:
     if report.wall_s is not None:
         parts.append(("" if report.steps is None else f"{count(report.steps, 'step')} in ") + duration(report.wall_s))
     if report.samples_per_s:
-        parts.append(f"{_rate(report.samples_per_s)} samples/s")
+        parts.append(f"{rate(report.samples_per_s)} samples/s")
     if report.gpu_util_pct is not None:
         parts.append(f"GPU busy {report.gpu_util_pct:.0f}%")
     if (used := report.mem_used_mib) is not None:
@@ -55,7 +57,7 @@ def figures(report: Diagnosis) -> list[str]:
     return [*filter(None, parts), *([f"ended by {report.ended_by}"] if report.ended_by else [])]
 
 
-def _rate(value: float) -> str:
+def rate(value: float) -> str:
     return f"{value:,.0f}" if value >= 10 else f"{value:.1f}"
 
 
@@ -71,12 +73,8 @@ def where(location: Location) -> str:
 
 
 def _faster(speedup: float, is_a_setting: bool, wall_s: float | None) -> str:
-    text = f"{'about' if is_a_setting else 'up to'} {_times(speedup)} faster"
+    text = f"{'about' if is_a_setting else 'up to'} {times(speedup)} faster"
     return f"{text}: {duration(wall_s / speedup)} instead of {duration(wall_s)}" if wall_s else text
-
-
-def _times(speedup: float) -> str:
-    return f"{speedup:.2f}×" if speedup < 1.3 else f"{speedup:.1f}×"
 
 
 def gain(finding: Finding, report: Diagnosis) -> str | None:
@@ -165,6 +163,17 @@ def unchecked(report: Diagnosis) -> list[str]:
     return lines
 
 
+def tune_hint(report: Diagnosis) -> str | None:
+    """For a fit in one process whose fix is a setting."""
+    settings = [name for finding in report.findings for name in finding.change]
+    arguments = framework_of(Fit(source=report.source)).tune_arguments
+    if not (settings and arguments) or report.ranks > 1:
+        return None
+    if allow := sorted({PERMISSIONS[name] for name in settings if name in PERMISSIONS}):
+        arguments += f", allow={allow}"
+    return f"To measure the best settings on this machine: gpu_callbacks.tune({arguments})"
+
+
 def _bar(share_pct: float) -> str:
     whole, eighths = divmod(max(1, round(share_pct / 5 * 8)), 8)
     return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
@@ -214,6 +223,8 @@ def report_text(report: Diagnosis) -> str:
     if report.summary:
         lines.append(_title("✓" if report.verdict == "healthy" else "?", report.summary, report.verdict))
     lines += _findings(report)
+    if hint := tune_hint(report):
+        lines += ["", hint]
     too_few_steps = report.verdict == "inconclusive" and report.steps is not None and report.steps < 5
     if report.idle_lines and leaves_idle_time_unexplained(report) and not too_few_steps:
         lines += ["", "While the GPU stood idle, these lines ran:"]

@@ -1,0 +1,42 @@
+"""Copy a batch of any shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, MutableMapping
+from copy import copy
+from dataclasses import is_dataclass
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+
+def with_each_tensor(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """In new containers, since a step may take a field out of its batch."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
+        data, sizes, *orders = value
+        return PackedSequence(change(data), sizes, *with_each_tensor(orders, change))
+    if isinstance(value, MutableMapping):
+        changed = copy(value)
+        for key, item in value.items():
+            changed[key] = with_each_tensor(item, change)
+        return changed
+    if isinstance(value, list | tuple):
+        items = [with_each_tensor(item, change) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if is_dataclass(value) and hasattr(value, "__dict__"):
+        record = copy(value)
+        vars(record).update(with_each_tensor(vars(value), change))
+        return record
+    return value
+
+
+def copied(batch: Any) -> Any:
+    """A step may change its batch in place."""
+    return with_each_tensor(batch, lambda tensor: tensor.detach().clone())
+
+
+def moved(batch: Any, device: torch.device) -> Any:
+    return with_each_tensor(batch, lambda tensor: tensor.to(device))

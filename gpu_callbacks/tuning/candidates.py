@@ -1,0 +1,155 @@
+"""Which loader settings are safe and worth a trial, going by a recording of the present ones."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from gpu_callbacks.analysis import fixes
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.workers import best_workers, obstacle, workers_that_fit
+from gpu_callbacks.analysis.workload import Workers, Workload
+from gpu_callbacks.model.tuning import PERMISSIONS, Change
+from gpu_callbacks.record import datasets
+from gpu_callbacks.record.objects import loaders_in
+from gpu_callbacks.tuning.hazards import shared_generator
+from gpu_callbacks.tuning.jobs.base import Job
+from gpu_callbacks.tuning.loaders import is_fastais, length_of
+from gpu_callbacks.tuning.scripts import size_of_the_fit
+from gpu_callbacks.tuning.speed import Speed
+
+PAGEABLE_MIB_PER_S = 6000
+WORTH_A_TRIAL = 0.03  # of a step or an epoch
+COSTLY_START = 0.1  # of an epoch
+BUSY = 0.7  # workers that fetch for less of their time are held up by something that more of them would share
+SPARE = 1.25  # workers for each that would be busy all the time
+DEEP_PREFETCH = 4
+
+
+class Candidates:
+    """Each method takes a change that was measured, and gives the next to try or None."""
+
+    def __init__(self, job: Job, fit: Evidence) -> None:
+        self._job, self._fit, self.present = job, fit, fit.loader()
+        self._batches, self._epochs = size_of_the_fit(job, length_of(job.loader))
+        inner = loaders_in(job.loader)[0]
+        self._has_torchs_settings = not is_fastais(inner)
+        # Persistent workers would never hear of a dataset's new epoch.
+        self._may_keep_workers = job.framework.keeps_workers and self._epochs > 1
+        self._may_keep_workers &= not hasattr(type(inner.dataset), "set_epoch")
+        self.obstacle = self._obstacle()
+
+    def _obstacle(self) -> str | None:
+        if fault := self._fit.facts.faults.get(datasets.PART):
+            return f"No workers were added, since {datasets.PART} failed ({fault})"
+        reason = obstacle(self._fit, "train")
+        return reason or (None if self.present.num_workers else shared_generator(self._job.loader))
+
+    def by_the_model(self, change: Change, ceiling: Speed | None) -> Change | None:
+        """The workers that the model of the fit asks for, or else enough to keep up with the ceiling."""
+        is_the_recorded_step = not change.keys() & PERMISSIONS.keys()
+        if is_the_recorded_step and (setting := best_workers(self._whole_fit(), ("train",), fixes.together())):
+            return self._with_workers(change, setting.change["num_workers"])
+        enough = math.ceil(SPARE * self._fetching(change).batch_s / ceiling.step_s) if ceiling else 1
+        return self._with_workers(change, max(self.workers(change), min(enough, self._workers_the_cores_feed())))
+
+    def _whole_fit(self) -> Evidence:
+        """The recording is too short to repay the start of any worker."""
+        steps, passes = self._batches * self._epochs, 1 if self._may_keep_workers else math.ceil(self._epochs)
+        whole = Evidence(self._fit.run, self._fit.facts)
+        whole.workload = Workload(replace(self._fit.workload.train, steps=steps, passes=passes, per_epoch_s={}))
+        return whole
+
+    def with_more_workers(self, change: Change, speed: Speed) -> Change | None:
+        count = self.workers(change)
+        if not count or self._busy_workers(change, speed) < BUSY * count:
+            return None
+        return self._with_workers(change, max(count, min(2 * count, self._workers_the_cores_feed())))
+
+    def with_fewer_workers(self, change: Change, speed: Speed | None) -> Change | None:
+        count = self.workers(change)
+        needed = max(1, math.ceil(SPARE * self._busy_workers(change, speed))) if speed else count
+        if needed <= BUSY * count:
+            return self._with_workers(change, needed)
+        are_costly = speed is None or (speed.restart_share >= COSTLY_START and not self._may_keep_workers)
+        return self._with_workers(change, count // 2) if count > 1 and are_costly else None
+
+    def without_workers(self, change: Change, speed: Speed) -> Change | None:
+        is_cheap = self._fetching(change).batch_s < BUSY * speed.step_s / (1 - speed.restart_share)
+        return self._with_workers(change, 0) if is_cheap else None
+
+    def with_persistent_workers(self, change: Change, speed: Speed) -> Change | None:
+        if self._may_keep_workers and speed.restart_share >= WORTH_A_TRIAL:
+            return self._changed(change, persistent_workers=True)
+        return None
+
+    def with_other_pinning(self, change: Change, speed: Speed) -> Change | None:
+        copy_s = self._batch_mib(change) / PAGEABLE_MIB_PER_S
+        if self._job.device.type != "cuda" or self.present.holds_cuda or copy_s < WORTH_A_TRIAL * speed.step_s:
+            return None
+        return self._changed(change, pin_memory=not change.get("pin_memory", self.present.pin_memory))
+
+    def with_deeper_prefetching(self, change: Change, speed: Speed) -> Change | None:
+        """Workers with time to spare can store up batches for the moments when one is slow."""
+        count = self.workers(change)
+        if not (self._has_torchs_settings and count) or (self.present.prefetch_factor or 2) >= DEEP_PREFETCH:
+            return None
+        deeper = self._changed(change, prefetch_factor=DEEP_PREFETCH)
+        return deeper if self.fits_memory(deeper) and self._busy_workers(change, speed) < count / 1.1 else None
+
+    def fits_memory(self, change: Change) -> bool:
+        return self.workers(change) <= self._room_for_workers(change)
+
+    def workers(self, change: Change) -> int:
+        return int(change.get("num_workers", self.present.num_workers or 0))
+
+    def _with_workers(self, change: Change, count: int) -> Change | None:
+        present = self.present.num_workers or 0
+        if self.present.unsharded and present > 1:  # each reads the whole stream, so their number is the epoch's length
+            return None
+        if count > present:
+            count = present if self.obstacle else max(present, min(count, int(self._room_for_workers(change))))
+        if count == self.workers(change):
+            return None
+        kept = {name: value for name, value in change.items() if name not in ("persistent_workers", "prefetch_factor")}
+        if count == 0:
+            return self._changed(kept, num_workers=0, persistent_workers=False, prefetch_factor=None)
+        if self._may_keep_workers:
+            return self._changed(change, num_workers=count, persistent_workers=True)
+        return self._changed(kept, num_workers=count)
+
+    def _changed(self, change: Change, **settings: object) -> Change:
+        """Without what is the present setting anyway."""
+        return {
+            name: value
+            for name, value in {**change, **settings}.items()
+            if name not in vars(self.present) or value != getattr(self.present, name)
+        }
+
+    def _batch_factor(self, change: Change) -> float:
+        return float(change["batch_size"] / self.present.batch_size) if "batch_size" in change else 1.0
+
+    def _batch_mib(self, change: Change) -> float:
+        return (self.present.batch_mib or self.present.batch_gpu_mib or 0.0) * self._batch_factor(change)
+
+    def _room_for_workers(self, change: Change) -> float:
+        prefetch_factor = change.get("prefetch_factor", self.present.prefetch_factor)
+        loader = replace(self.present, batch_mib=self._batch_mib(change), prefetch_factor=prefetch_factor)
+        return workers_that_fit(self._fit, loader)
+
+    def _fetching(self, change: Change) -> Workers:
+        """What one worker takes for a batch."""
+        cpu_share = min(1.0, sum(self._fit.loader_shares("train") or (1.0,)))
+        one_worker = fixes.with_workers("train", 1, 0.0, cpu_share, self._batch_mib({}))
+        workers = self._fit.workload.after(one_worker).train.workers
+        assert workers
+        return workers.times(self._batch_factor(change))
+
+    def _busy_workers(self, change: Change, speed: Speed) -> float:
+        """How many would give this speed if none ever waited for another."""
+        return self._fetching(change).batch_s / speed.step_s
+
+    def _workers_the_cores_feed(self) -> int:
+        """Where the recording does not show how much a worker computes, trials have to."""
+        cpu_share, _ = self._fit.loader_shares("train") or (0.5, 0.0)
+        return math.ceil((self._fit.cores or 1) / max(cpu_share, 0.01))

@@ -1,0 +1,45 @@
+"""What a framework is given in place of its loader."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+class TrialOver(BaseException):
+    """Leaves the framework's loop at once, so that it neither validates, logs nor saves."""
+
+
+class Feed:
+    """One epoch that never ends, as far as the framework knows."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+        self._losses: list[torch.Tensor] = []
+        self._saw_a_bad_number = False
+
+    def __len__(self) -> int:
+        return 1_000_000
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self._batches:  # noqa: UP028, since `yield from` would close it with the first iterator dropped
+            yield batch
+        raise TrialOver
+
+    def note_loss(self, loss: Any) -> None:
+        """It is read only afterwards, which adds no wait to the step."""
+        if isinstance(loss, dict):
+            loss = loss.get("loss")
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self._losses.append(loss.detach().as_subclass(torch.Tensor))
+        elif isinstance(loss, float) and not math.isfinite(loss):
+            self._saw_a_bad_number = True
+
+    def saw_a_bad_loss(self) -> bool:
+        if self._saw_a_bad_number or not self._losses:
+            return self._saw_a_bad_number
+        losses = torch.stack([loss.reshape(()).to(self._losses[0].device, torch.float32) for loss in self._losses])
+        return bool((~losses.isfinite()).any())

@@ -1,0 +1,97 @@
+"""A fastai learner."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from inspect import getattr_static
+from typing import Any
+
+import torch
+
+from gpu_callbacks.analysis.frameworks import FASTAI, PLAIN
+from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.packages import package_of
+from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
+from gpu_callbacks.record.objects import device_of
+from gpu_callbacks.tuning.feed import Feed
+from gpu_callbacks.tuning.hazards import DISTRIBUTED
+from gpu_callbacks.tuning.jobs.base import BF16, Job, set_matmul_precision
+from gpu_callbacks.tuning.loaders import is_fastais, set_on_fastais, with_settings
+
+# fastai's own callbacks that write something, or that end a fit early.
+_LOGGING_MODULES = ("progress", "tracker", "wandb", "tensorboard", "comet", "neptune", "azureml", "data", "hook")
+_STOPPING = ("ShortEpochCallback", "SkipToEpoch", "FetchPredsCallback", "GatherPredsCallback", "LRFinder")
+# A callback of the user's belongs to the step if it acts before the weights change.
+_STEP_EVENTS = ("before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step")
+
+
+class FastaiJob(Job):
+    source = "fastai"
+    can_apply = True
+
+    def __init__(self, learn: Any) -> None:
+        self._learn, self.loader = learn, learn.dls.train
+        by_name = {base.__name__: callback for callback in learn.cbs for base in type(callback).__mro__}
+        if "DistributedTrainer" in by_name:
+            raise InputError(DISTRIBUTED)
+        self.framework = FASTAI if is_fastais(self.loader) else _AROUND_TORCH_LOADERS
+        self.models, self.trained, self.data = [learn.model], [learn], [learn.dls, self.loader]
+        self.device = torch.device(_fit_device(learn) or device_of(learn.model) or "cpu")
+        self.mixes_precision = "MixedPrecision" in by_name or "NonNativeMixedPrecision" in by_name
+        if "GradientAccumulation" in by_name and is_fastais(self.loader):
+            self.accumulation = max(1, by_name["GradientAccumulation"].n_acc // (self.loader.bs or 1))
+
+    def train(self, change: Change, feed: Feed) -> None:
+        learn = self._learn
+
+        def all_batches() -> None:
+            learn.n_iter = len(feed)
+            for index, batch in enumerate(feed):
+                learn.one_batch(index, batch)
+                feed.note_loss(learn.loss)
+
+        learn.cbs = learn.cbs.filter(_belongs_to_the_step)
+        learn.all_batches = all_batches
+        self._set_arithmetic(change)
+        learn.fit(1)
+
+    def apply(self, change: Change) -> None:
+        loaders = self._learn.dls.loaders
+        for index, loader in enumerate(loaders):
+            # What fits into memory was measured on the training batches alone.
+            own = change if index == 0 else {name: change[name] for name in LOADER_SETTINGS if name in change}
+            if is_fastais(loader):
+                set_on_fastais(loader, own)
+            elif index == 0:
+                loaders[index] = with_settings(loader, own)
+        set_matmul_precision(change)
+        self._set_arithmetic(change)
+
+    def _set_arithmetic(self, change: Change) -> None:
+        if precision := change.get("precision"):
+            from fastai.callback.fp16 import MixedPrecision
+
+            if not any(isinstance(callback, MixedPrecision) for callback in self._learn.cbs):
+                self._learn.add_cb(MixedPrecision("bf16" if precision == BF16 else "fp16"))
+        if change.get("compile"):
+            self._learn.model.compile()
+
+
+_AROUND_TORCH_LOADERS = replace(FASTAI, keeps_workers=True, loader=PLAIN.loader, setting_names={})
+
+
+def _fit_device(learn: Any) -> Any:
+    """Where `fit` moves the model."""
+    from fastai.torch_core import default_device
+
+    return learn.dls.device if hasattr(learn.dls, "device") else default_device()
+
+
+def _belongs_to_the_step(callback: Any) -> bool:
+    for base in type(callback).__mro__:
+        if package_of(base.__module__) == "fastai" and (
+            base.__module__.removeprefix("fastai.callback.") in _LOGGING_MODULES or base.__name__ in _STOPPING
+        ):
+            return False
+    is_fastais_own = package_of(type(callback).__module__) == "fastai" and type(callback).__name__ != "Callback"
+    return is_fastais_own or any(getattr_static(callback, event, None) for event in _STEP_EVENTS)

@@ -1,0 +1,132 @@
+"""A Lightning module, in a throw-away `Trainer` that has the user's precision, accumulation and clipping."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from gpu_callbacks.analysis.frameworks import LIGHTNING
+from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.tuning import Change
+from gpu_callbacks.tuning.feed import Feed
+from gpu_callbacks.tuning.hazards import DISTRIBUTED
+from gpu_callbacks.tuning.jobs.base import Job
+from gpu_callbacks.tuning.loaders import has_settings, untracked
+
+
+class LightningJob(Job):
+    source = "lightning"
+
+    def __init__(self, package: str, trainer: Any, module: Any, data: Any) -> None:
+        self._lightning = lightning = import_module(package)
+        if not isinstance(trainer.strategy, lightning.strategies.SingleDeviceStrategy):
+            raise InputError(f"{DISTRIBUTED}, with Trainer(devices=1)")
+        self._trainer, self._given_module = trainer, module
+        self._module = getattr(module, "_orig_mod", module)
+        self._datamodule = data if isinstance(data, lightning.LightningDataModule) else None
+        if data is not None and self._datamodule is None:
+            self.loader, self.was_given_the_loader = _only_loader(untracked(data)), True
+        # These freeze layers, so the step is another without them.
+        self._callbacks = [one for one in trainer.callbacks if isinstance(one, lightning.callbacks.BaseFinetuning)]
+        self.framework = replace(LIGHTNING, package=package)
+        self.device = trainer.strategy.root_device
+        self.models, self.trained = [module], [module, trainer.precision_plugin, *self._callbacks]
+        self.data = [self._datamodule, self.loader]
+        self.mixes_precision = not str(trainer.precision).startswith("32")
+        self.accumulation = trainer.accumulate_grad_batches
+
+    def prepare(self) -> None:
+        """Calls once what `fit` calls before it asks for the loader, so that no trial has to."""
+        owners, trainer = self._hook_owners, self._new_trainer({})
+        trainer.strategy.connect(self._module)
+        trainer.datamodule = self._datamodule
+        for owner in owners:
+            owner.trainer = trainer
+            owner.prepare_data()
+        for owner in owners:
+            owner.setup(stage="fit")
+            vars(owner).update(prepare_data=_nothing, setup=_nothing)
+        self._module.configure_model()
+        vars(self._module)["configure_callbacks"] = lambda: []
+        if self.loader is None:
+            has_own = self._lightning.utilities.model_helpers.is_overridden("train_dataloader", owners[0])
+            self.loader = _only_loader((owners[0] if has_own else self._module).train_dataloader())
+            self.data.append(self.loader)
+
+    def tear_down(self) -> None:
+        for owner in self._hook_owners:
+            owner.teardown(stage="fit")
+
+    @property
+    def _hook_owners(self) -> list[Any]:
+        return [owner for owner in (self._datamodule, self._module) if owner is not None]
+
+    def batches_in_an_epoch(self, length: int | None) -> int | None:
+        limit = self._trainer.limit_train_batches
+        if isinstance(limit, int):
+            return max(1, min(limit, length or limit))
+        return length and max(1, int(limit * length))
+
+    def planned_batches(self, batches_in_an_epoch: int) -> float | None:
+        limits = (self._trainer.max_steps * self.accumulation, (self._trainer.max_epochs or 0) * batches_in_an_epoch)
+        return min((batches for batches in limits if batches > 0), default=None)
+
+    def train(self, change: Change, feed: Feed) -> None:
+        errors: list[BaseException] = []
+        listener = self._lightning.callbacks.LambdaCallback(
+            on_train_batch_end=lambda trainer, module, outputs, *rest: feed.note_loss(outputs),
+            on_exception=lambda trainer, module, error: errors.append(error),
+        )
+        module = torch.compile(self._module) if change.get("compile") else self._given_module
+        if self._datamodule is not None:  # it stays, for its hooks that move and change batches
+            vars(self._datamodule)["train_dataloader"] = lambda: feed
+        try:
+            self._new_trainer(change, listener).fit(module, feed if self._datamodule is None else self._datamodule)
+        except SystemExit:  # Lightning's answer to Ctrl-C
+            if errors:
+                raise errors.pop() from None
+            raise
+        finally:
+            errors.clear()
+
+    def _new_trainer(self, change: Change, *callbacks: Any) -> Any:
+        users, lightning = self._trainer, self._lightning
+        strategy = lightning.strategies.SingleDeviceStrategy(self.device)
+        strategy.teardown = _nothing  # it would move the weights and the optimiser to the CPU
+        if "precision" in change:
+            precision = {"precision": change["precision"]}
+        else:
+            precision = {"plugins": [users.precision_plugin]}
+        return lightning.Trainer(
+            strategy=strategy,
+            accelerator=users.accelerator,
+            devices=[self.device.index] if self.device.type == "cuda" else 1,
+            max_epochs=users.max_epochs or -1,
+            accumulate_grad_batches=self.accumulation,
+            gradient_clip_val=users.gradient_clip_val,
+            gradient_clip_algorithm=users.gradient_clip_algorithm,
+            callbacks=[*self._callbacks, *callbacks],
+            logger=lightning.loggers.logger.DummyLogger() if users.loggers else False,
+            default_root_dir=users.default_root_dir,
+            limit_val_batches=0,
+            num_sanity_val_steps=0,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **precision,
+        )
+
+
+def _nothing(*arguments: Any, **named: Any) -> None:
+    pass
+
+
+def _only_loader(loader: Any) -> Any:
+    parts = loader.values() if isinstance(loader, Mapping) else loader if isinstance(loader, list | tuple) else ()
+    if type(loader).__name__ == "CombinedLoader" or any(map(has_settings, parts)):
+        raise InputError("tune tries the settings of one training loader, and this job has several")
+    return loader

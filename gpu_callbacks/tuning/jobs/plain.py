@@ -1,0 +1,63 @@
+"""A function that trains on one batch, and a loader."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from gpu_callbacks.analysis.frameworks import PLAIN
+from gpu_callbacks.model.tuning import Change
+from gpu_callbacks.record.reachable import Walk, is_a
+from gpu_callbacks.tuning.feed import Feed
+from gpu_callbacks.tuning.jobs.base import Job
+from gpu_callbacks.tuning.loaders import untracked
+
+_TRAINED = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+
+
+class PlainJob(Job):
+    source = "loop"
+    scales_gradients = False
+    framework = PLAIN
+    was_given_the_loader = True
+
+    def __init__(self, step: Callable[[Any], Any], loader: Any, restore: list[Any]) -> None:
+        self.step, self.loader = step, untracked(loader)
+        walk = Walk([step])
+        # What the step's own code names is restored too, so that a forgotten optimiser does no harm.
+        named = [value for value, _, _ in walk if is_a(value, _TRAINED)]
+        self.trained = list({id(value): value for value in restore + named}.values())
+        self.data = [self.loader]
+        self.models = _outermost([value for value in self.trained if isinstance(value, torch.nn.Module)])
+        self.device = _device_of(self.trained)
+        self.mixes_precision = "autocast" in walk.words
+        self.user_file = getattr(getattr(step, "__code__", None), "co_filename", None)
+        for schedule in self.trained:
+            if isinstance(schedule, torch.optim.lr_scheduler.OneCycleLR):  # it raises after its last step
+                self.most_steps = schedule.total_steps - schedule.last_epoch
+
+    def train(self, change: Change, feed: Feed) -> None:
+        if change.get("compile"):
+            for model in self.models:
+                model.compile()
+        for batch in feed:
+            with torch.autocast("cuda", torch.bfloat16) if "precision" in change else nullcontext():
+                feed.note_loss(self.step(batch))
+
+
+def _outermost(modules: list[torch.nn.Module]) -> list[torch.nn.Module]:
+    """Those with weights that are no part of another."""
+    parts = {id(part) for module in modules for part in module.modules() if part is not module}
+    return [module for module in modules if id(module) not in parts and any(True for _ in module.parameters())]
+
+
+def _device_of(trained: list[Any]) -> torch.device:
+    parameters = [one for value in trained if isinstance(value, torch.nn.Module) for one in value.parameters()]
+    parameters += [one for value in trained for group in getattr(value, "param_groups", ()) for one in group["params"]]
+    devices = [parameter.device for parameter in parameters if parameter.device.type not in ("cpu", "meta")]
+    if not parameters and torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return devices[0] if devices else torch.device("cpu")

@@ -1,0 +1,97 @@
+"""Hugging Face's `Trainer`, or a subclass of it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from gpu_callbacks.analysis.frameworks import TRANSFORMERS
+from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
+from gpu_callbacks.tuning.feed import Feed
+from gpu_callbacks.tuning.hazards import DISTRIBUTED
+from gpu_callbacks.tuning.jobs.base import BF16, Job, set_matmul_precision
+
+
+class TransformersJob(Job):
+    source = "transformers"
+    can_apply = True
+    framework = TRANSFORMERS
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, args = trainer, trainer.args
+        if args.world_size > 1 or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+            raise InputError(DISTRIBUTED)
+        if trainer.train_dataset is None:
+            raise InputError("The trainer has no train_dataset, which tune needs")
+        self.device = args.device
+        self.models, self.trained = [trainer.model], [trainer]
+        self.data = [trainer.train_dataset, trainer.eval_dataset, trainer.data_collator, trainer.processing_class]
+        self.mixes_precision = trainer.accelerator.mixed_precision != "no"
+        self.accumulation = args.gradient_accumulation_steps
+
+    def prepare(self) -> None:
+        self.loader = self._trainer.get_train_dataloader()
+        self.data.append(self.loader)
+
+    def planned_batches(self, batches_in_an_epoch: int) -> float | None:
+        args = self._trainer.args
+        if args.max_steps > 0:
+            return float(args.max_steps * self.accumulation)
+        return float(args.num_train_epochs * batches_in_an_epoch)
+
+    def can_change_batch_size(self) -> bool:
+        """With several GPUs in one process, the setting is not the loader's batch size."""
+        return super().can_change_batch_size() and self._trainer.args.n_gpu <= 1
+
+    def is_compiled(self) -> bool:
+        return super().is_compiled() or bool(self._trainer.args.torch_compile)
+
+    def loader_with(self, change: Change) -> Any:
+        """Through the arguments, so that a subclass which ignores them is seen to gain nothing."""
+        self._set_loader_arguments(change)
+        return self._trainer.get_train_dataloader()
+
+    def train(self, change: Change, feed: Feed) -> None:
+        from transformers import TrainerControl
+        from transformers.trainer_utils import TrainerMemoryTracker
+
+        trainer, training_step = self._trainer, self._trainer.training_step
+
+        def noted_step(*arguments: Any, **named: Any) -> Any:
+            loss = training_step(*arguments, **named)
+            feed.note_loss(loss)
+            return loss
+
+        self._set_arithmetic(change)
+        # With no callback, nothing tells the trainer to log, evaluate or save.
+        trainer.callback_handler.callbacks, trainer.control = [], TrainerControl()
+        trainer.get_train_dataloader, trainer.training_step = lambda: feed, noted_step
+        trainer.model_init, trainer._memory_tracker = None, TrainerMemoryTracker(skip_memory_metrics=True)
+        trainer.accelerator.free_memory = lambda: None  # it collects all garbage, which takes as long as a trial
+        vars(trainer.args).update(max_steps=len(feed), eval_on_start=False, auto_find_batch_size=False)
+        trainer.train()
+
+    def apply(self, change: Change) -> None:
+        self._set_loader_arguments(change)
+        set_matmul_precision(change)
+        self._set_arithmetic(change)
+
+    def _set_loader_arguments(self, change: Change) -> None:
+        args = self._trainer.args
+        for name in change.keys() & {*LOADER_SETTINGS, "batch_size"}:
+            setattr(args, self.framework.setting_names[name], change[name])
+        if "batch_size" in change:
+            self._trainer._train_batch_size = args.train_batch_size
+
+    def _set_arithmetic(self, change: Change) -> None:
+        """The accelerator read the arguments when the trainer was made, so it is told too."""
+        args, accelerator = self._trainer.args, self._trainer.accelerator
+        if precision := change.get("precision"):
+            name = "bf16" if precision == BF16 else "fp16"
+            vars(args).update({name: True, "mixed_precision": name})
+            accelerator.state._mixed_precision, accelerator.native_amp = name, True
+            accelerator.scaler = None if precision == BF16 else torch.amp.GradScaler()
+        if change.get("compile"):
+            self._trainer.model.compile()

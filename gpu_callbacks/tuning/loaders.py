@@ -1,0 +1,185 @@
+"""Make a loader like the user's with other settings, and run it for one trial. The user's own is never iterated."""
+
+from __future__ import annotations
+
+import multiprocessing
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
+
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from gpu_callbacks.adapters.tracked import Tracked
+from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
+from gpu_callbacks.record.objects import loaders_in
+from gpu_callbacks.tuning.watchdog import Watchdog
+
+T = TypeVar("T")
+_WRAPPED = ("base_dataloader", "_dataloader")  # accelerate, Fabric
+_END = object()
+
+
+def untracked(loader: Any) -> Any:
+    return loader._tracked_original if issubclass(type(loader), Tracked) else loader
+
+
+def is_fastais(loader: Any) -> bool:
+    return "fake_l" in getattr(loader, "__dict__", {})
+
+
+def has_settings(loader: Any) -> bool:
+    return isinstance(loader, DataLoader) or is_fastais(loader) or _wrapped_name(loader) is not None
+
+
+def has_a_batch_size(loader: Any) -> bool:
+    """False where a sampler or the dataset makes the batches, as for fastai's language models."""
+    if not has_settings(loader):
+        return False
+    inner = loaders_in(loader)[0]
+    if is_fastais(inner):
+        return inner.bs is not None and "n_batches" not in vars(inner)
+    return inner.batch_size is not None
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def with_settings(loader: Any, change: Change) -> Any:
+    """A copy, which keeps a subclass and its own attributes as a new call of `DataLoader` would not."""
+    if not has_settings(loader):
+        return loader
+    new = _shallow_copy(loader)
+    if name := _wrapped_name(loader):
+        vars(new)[name] = with_settings(vars(loader)[name], change)
+    elif is_fastais(loader):
+        new.fake_l = _shallow_copy(loader.fake_l)
+        new.fake_l.d, new.fake_l.default, new.fake_l.dataset = new, new, new.fake_l
+        set_on_fastais(new, change)
+    else:
+        _set_on_torchs(new, change)
+    return new
+
+
+def set_on_fastais(loader: Any, change: Change) -> None:
+    """`loader.num_workers` is not the setting: a value there drops batches."""
+    vars(loader.fake_l).update({name: change[name] for name in ("num_workers", "pin_memory") if name in change})
+    loader.pin_memory = change.get("pin_memory", loader.pin_memory)
+    loader.bs = change.get("batch_size", loader.bs)
+
+
+def _set_on_torchs(loader: DataLoader[Any], change: Change) -> None:
+    fields = vars(loader)  # a loader refuses to have most of these set
+    fields.update({name: change[name] for name in LOADER_SETTINGS if name in change}, _iterator=None)
+    if loader.num_workers:
+        fields.update(prefetch_factor=loader.prefetch_factor or 2)
+    if size := change.get("batch_size"):
+        fields.update(batch_size=size, batch_sampler=BatchSampler(loader.sampler, size, loader.drop_last))
+
+
+def _wrapped_name(loader: Any) -> str | None:
+    return next((name for name in _WRAPPED if isinstance(getattr(loader, "__dict__", {}).get(name), DataLoader)), None)
+
+
+def _shallow_copy(value: T) -> T:
+    new = object.__new__(type(value))
+    vars(new).update(vars(value))
+    return new
+
+
+class TrialLoader:
+    """Its epochs begin `skipped` batches in, so that no earlier trial has put these samples into the page cache."""
+
+    def __init__(self, loader: Any, skipped: int) -> None:
+        self.loader = with_settings(loader, {})
+        self._inner = loaders_in(self.loader)[0] if has_settings(loader) else None
+        self._sampler: _RotatedSampler | None = None
+        self._iterator: Any = None
+        self._workers: set[Any] = set()
+        self.first_batch_s = self.forking_s = 0.0  # of the first epoch
+        if self._inner is not None:
+            self._rotate(skipped)
+
+    def time_out(self, watchdog: Watchdog) -> None:
+        """Where there is no alarm, a loader can at least give up on its workers."""
+        if self._inner is not None and not watchdog.works:
+            settings = self._inner.fake_l if is_fastais(self._inner) else self._inner
+            if settings.num_workers:
+                settings.timeout = settings.timeout or watchdog.patience_s
+
+    def _rotate(self, skipped: int) -> None:
+        inner: Any = self._inner
+        if is_fastais(inner):
+            inner.get_idxs = partial(_rotated_indices, inner.get_idxs, skipped * (inner.bs or 1))
+        else:
+            name = "sampler" if inner.batch_sampler is None else "batch_sampler"
+            is_a_stream = isinstance(inner.dataset, IterableDataset)
+            self._sampler = vars(inner)[name] = _RotatedSampler(vars(inner)[name], 0 if is_a_stream else skipped)
+
+    def epoch(self) -> Iterator[Any]:
+        began, others = time.perf_counter(), set(multiprocessing.active_children())
+        try:
+            self._iterator = iter(self.loader)
+            first = list(islice(self._iterator, 1))  # a wrapper starts its workers only now
+        finally:
+            if self._inner is not None:
+                self._workers |= set(multiprocessing.active_children()) - others
+        if not self.first_batch_s:
+            self.first_batch_s = time.perf_counter() - began
+            if self._sampler is not None:
+                self.forking_s = max(0.0, self._sampler.asked_at - began)
+        while first:
+            yield first.pop()
+        # `yield from` would call `iter` again, which restarts a loader that is its own iterator.
+        while (batch := next(self._iterator, _END)) is not _END:
+            yield batch
+
+    def stop(self) -> None:
+        """Workers finish the batch that they are on, which may be writing a cache."""
+        persistent = vars(self._inner).get("_iterator") if self._inner is not None else None
+        for iterator in (self._iterator, persistent):
+            if shut_down := getattr(iterator, "_shutdown_workers", None):
+                shut_down()
+        self._iterator = None
+
+    def kill(self) -> None:
+        for worker in self._workers:
+            # torch raises in this thread, once and at any moment, when it hears of a worker that crashed.
+            with suppress(RuntimeError):
+                worker.terminate()
+        for worker in self._workers:
+            with suppress(RuntimeError):
+                worker.join(1)
+            worker.kill()
+        with suppress(RuntimeError):
+            self.stop()
+
+
+class _RotatedSampler:
+    def __init__(self, sampler: Iterable[Any], skipped: int) -> None:
+        self._original, self._skipped = sampler, skipped
+        self.asked_at = 0.0  # a loader first asks when it has started its last worker
+
+    def __iter__(self) -> Iterator[Any]:
+        self.asked_at = time.perf_counter()
+        items = iter(self._original)
+        head = list(islice(items, self._skipped))
+        yield from items
+        yield from head
+
+    def __len__(self) -> int:
+        return len(self._original)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+def _rotated_indices(get_indices: Callable[[], Iterable[Any]], skipped: int) -> list[Any]:
+    indices = list(get_indices())
+    return indices[skipped:] + indices[:skipped]

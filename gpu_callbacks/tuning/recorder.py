@@ -1,0 +1,57 @@
+"""Record one trial with the callback's own instruments, outside the history of the user's fits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.model.facts import Fit
+from gpu_callbacks.record.instruments import Instruments
+from gpu_callbacks.record.machine import describe_machine
+from gpu_callbacks.record.recording import Recording
+from gpu_callbacks.tuning.jobs.base import Job
+
+SAMPLE_EVERY_S = 0.1
+
+
+class Recorder:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._recording: Recording | None = None
+        self._instruments: Instruments | None = None
+        self._epoch = 0
+
+    def start(self) -> None:
+        self._recording = Recording(Fit(source=self._job.source, machine=describe_machine()))
+        self._instruments = Instruments(self._recording, SAMPLE_EVERY_S, user_file=self._job.user_file)
+        self._instruments.use_device(str(self._job.device))
+        self._instruments.start()
+
+    def epoch(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+        assert self._instruments
+        timer = self._instruments.timer
+        current = self._instruments.begin_pass("train", self._epoch, loader, next(iter(self._job.models), None))
+        self._epoch += 1
+        timer.fetch_began(current)
+        for batch in batches:
+            timer.step_began(current, batch)
+            yield batch
+            timer.end_step()
+            timer.fetch_began(current)
+        timer.pass_ended(current)
+
+    def finish(self) -> None:
+        assert self._instruments and self._recording
+        self._recording.fit = self._instruments.finish(None)
+
+    def close(self) -> None:
+        """After an error too."""
+        if self._instruments and self._recording and not self._recording.fit.finished:
+            self._instruments.close()
+        self._instruments = None
+
+    def evidence(self) -> Evidence:
+        assert self._recording
+        data = self._recording.data()
+        return Evidence(data, data.fits[0])

@@ -1,0 +1,187 @@
+"""The batches that each kind of trial feeds to the framework, and what it learns from them."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator
+from itertools import cycle, islice
+from typing import Any, NamedTuple
+
+from gpu_callbacks.model.facts import Loader
+from gpu_callbacks.model.tuning import Change
+from gpu_callbacks.record.batches import describe_batch
+from gpu_callbacks.record.objects import batch_sizes_of, describe_loader
+from gpu_callbacks.tuning.batches import copied, moved
+from gpu_callbacks.tuning.jobs.base import Job
+from gpu_callbacks.tuning.loaders import TrialLoader, length_of
+from gpu_callbacks.tuning.process import RandomStates
+from gpu_callbacks.tuning.recorder import Recorder
+from gpu_callbacks.tuning.speed import Rhythm, Speed, Start, speed_of
+from gpu_callbacks.tuning.timing import Limits, Timing, wait_for
+from gpu_callbacks.tuning.watchdog import Watchdog
+
+MOST_HELD, MOST_HELD_MIB = 4, 256  # several batches, since their shapes may differ
+WARM_UP_STEPS = 2  # the first makes the optimiser's state
+BATCHES_OF_A_STREAM = 10_000
+ASSUMED_EPOCHS = 3  # few, so that the start of persistent workers is never taken for free
+
+
+class Held(NamedTuple):
+    batch: Any
+    samples: float | None
+
+
+class Script:
+    """Its `batches` run inside the framework's loop."""
+
+    def __init__(self, job: Job, change: Change) -> None:
+        self.job, self.change = job, change
+        self.loader: TrialLoader | None = None
+        self.samples_read = 0.0
+        self.warm_up_s = 0.0
+        self.speed: Speed | None = None
+
+    def before_training(self) -> None:
+        pass
+
+    def batches(self, watchdog: Watchdog) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        if self.loader:
+            self.loader.kill()
+        self.loader = None
+
+
+class FirstBatches(Script):
+    """Trains on a few batches, and keeps them for the ceiling and for warming up later trials."""
+
+    def __init__(self, job: Job, change: Change, samples_read: float, limits: Limits) -> None:
+        super().__init__(job, change)
+        self._read_before, self._limits = samples_read, limits
+        self.held: list[Held] = []
+
+    def before_training(self) -> None:
+        self.loader = _trial_loader(self.job, self.change, self._read_before)
+
+    def batches(self, watchdog: Watchdog) -> Iterator[Any]:
+        assert self.loader
+        began, facts = time.perf_counter(), describe_loader(self.loader.loader)
+        self.loader.time_out(watchdog)
+        for batch, samples in _with_samples(self.loader.loader, self.loader.epoch()):
+            self.held.append(Held(copied(batch), samples))
+            describe_batch(batch, facts)
+            yield batch
+            held_mib = len(self.held) * ((facts.batch_mib or 0) + (facts.batch_gpu_mib or 0))
+            if len(self.held) == MOST_HELD or held_mib > MOST_HELD_MIB:
+                break
+            if time.perf_counter() - began > self._limits.longest_s:
+                break
+        self.samples_read = _samples_read(len(self.held), facts)
+        self.loader.stop()
+
+
+class _Timed(Script):
+    def __init__(self, job: Job, change: Change, held: list[Held], limits: Limits, patience_s: float) -> None:
+        super().__init__(job, change)
+        self._held, self._limits, self._patience_s = held, limits, patience_s
+
+    def _warm_up(self, watchdog: Watchdog) -> Iterator[Any]:
+        """Before the loader starts, so that workers cannot fetch ahead during a slow first step."""
+        began, accumulation = time.perf_counter(), self.job.accumulation
+        steps = MOST_HELD if self.change.get("compile") else WARM_UP_STEPS  # a second shape compiles again
+        for batch, _ in islice(cycle(self._held), accumulation * math.ceil(steps / accumulation)):
+            yield copied(batch)
+        wait_for(self.job.device)
+        self.warm_up_s = time.perf_counter() - began
+        watchdog.patience_s = self._patience_s
+        watchdog.start_again()
+
+
+class Ceiling(_Timed):
+    """Replays batches that are loaded already."""
+
+    on_the_device = True
+
+    def batches(self, watchdog: Watchdog) -> Iterator[Any]:
+        if self.on_the_device:
+            self._held = [Held(moved(batch, self.job.device), samples) for batch, samples in self._held]
+        yield from self._warm_up(watchdog)
+        rhythm = Rhythm(accumulation=self.job.accumulation)
+        timing = Timing(self.job.device, rhythm, self._limits)
+        yield from timing.batches(lambda: ((copied(batch), samples or 1) for batch, samples in cycle(self._held)))
+        self.speed = speed_of(timing.epochs, rhythm, Start(), False, BATCHES_OF_A_STREAM, 1)
+
+
+class Loading(_Timed):
+    """Runs the start of a real epoch."""
+
+    read_before = 0.0  # samples
+    recorder: Recorder | None = None
+
+    def before_training(self) -> None:
+        self._random_states = RandomStates(self.job.device)
+        self.loader = _trial_loader(self.job, self.change, self.read_before)
+
+    def batches(self, watchdog: Watchdog) -> Iterator[Any]:
+        assert self.loader
+        job, loader = self.job, self.loader
+        yield from self._warm_up(watchdog)
+        self._random_states.restore()  # every trial shuffles alike, so the batches that it skips are those read
+        loader.time_out(watchdog)
+        facts = describe_loader(loader.loader)
+        rhythm = Rhythm(facts.num_workers or 0, facts.prefetch_factor or 2, job.accumulation)
+        timing = Timing(job.device, rhythm, self._limits)
+        batches, epochs = size_of_the_fit(job, length_of(loader.loader))
+        if self.recorder:
+            self.recorder.start()
+        yield from timing.batches(lambda: self._epoch(loader, batches))
+        if self.recorder:
+            self.recorder.finish()
+        began = time.perf_counter()
+        loader.stop()
+        # At the true end of an epoch no worker has a batch to finish, and ending one costs about as much as forking it.
+        stopping_s = min(time.perf_counter() - began, loader.forking_s or loader.first_batch_s / 2)
+        start = Start(loader.first_batch_s, loader.forking_s, stopping_s)
+        self.speed = speed_of(timing.epochs, rhythm, start, facts.persistent_workers, batches, epochs)
+        self.samples_read = _samples_read(len(timing.epochs[0].step_ends_s), facts)
+
+    def _epoch(self, loader: TrialLoader, most_batches: int) -> Iterator[tuple[Any, float]]:
+        batches = loader.epoch()
+        if most_batches != length_of(loader.loader):
+            batches = islice(batches, most_batches)
+        if self.recorder:
+            batches = self.recorder.epoch(loader.loader, batches)
+        return ((batch, samples or 1) for batch, samples in _with_samples(loader.loader, batches))
+
+    def close(self) -> None:
+        super().close()
+        if self.recorder:
+            self.recorder.close()
+
+
+def size_of_the_fit(job: Job, length: int | None) -> tuple[int, float]:
+    """The batches in an epoch, and the epochs."""
+    batches = job.batches_in_an_epoch(length) or BATCHES_OF_A_STREAM
+    planned = job.planned_batches(batches) or ASSUMED_EPOCHS * batches
+    batches = min(batches, math.ceil(planned))
+    return batches, max(1.0, planned / batches)
+
+
+def _trial_loader(job: Job, change: Change, samples_read: float) -> TrialLoader:
+    loader = job.loader_with(change)
+    batches_read = math.ceil(samples_read / (describe_loader(loader).batch_size or 1))
+    return TrialLoader(loader, skipped=batches_read % (length_of(loader) or 1))
+
+
+def _samples_read(steps: int, facts: Loader) -> float:
+    fetched_ahead = 1 + (facts.num_workers or 0) * (facts.prefetch_factor or 2)
+    return (steps + fetched_ahead) * (facts.batch_size or 1)
+
+
+def _with_samples(loader: Any, batches: Iterator[Any]) -> Iterator[tuple[Any, float | None]]:
+    sizes, usual = batch_sizes_of(loader), describe_loader(loader).batch_size
+    for index, batch in enumerate(batches):
+        samples = sizes.of(batch, index)
+        yield batch, usual if math.isnan(samples) else samples

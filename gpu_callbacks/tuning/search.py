@@ -1,0 +1,236 @@
+"""Choose the trials: the present settings and the ceiling, a few candidates, and the winner again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.model.facts import Model
+from gpu_callbacks.model.tuning import PERMISSIONS, Change
+from gpu_callbacks.record.objects import describe_loader, describe_model
+from gpu_callbacks.tuning.candidates import Candidates
+from gpu_callbacks.tuning.jobs.base import BF16, FP16, TF32
+from gpu_callbacks.tuning.loaders import has_settings, length_of
+from gpu_callbacks.tuning.speed import Speed
+from gpu_callbacks.tuning.trials import Bench, Result
+
+SMALLEST_GAIN = 1.04  # two fits with the same settings can differ by less
+STEP_FORWARD = 1.03  # from one candidate to the next
+WORTH_OTHER_ARITHMETIC = 1.05
+STANDARD_ERRORS = 2
+FEWEST_BATCHES = 4  # in an epoch
+LARGEST_BATCH_FACTOR = 32
+Proposal = Callable[[Change, Speed], Change | None]
+
+
+@dataclass(frozen=True)
+class Compiling:
+    seconds: float
+    repaid_steps: int
+
+
+class Search:
+    """After `run`, `winner` is the second measurement of the change to advise, or None."""
+
+    def __init__(self, bench: Bench, allow: tuple[str, ...]) -> None:
+        self._bench, self._job, self._allow = bench, bench.job, allow
+        self._ceilings: dict[str, Result] = {}
+        self.winner: Result | None = None
+        self.unconfirmed: Result | None = None
+        self.compiling: Compiling | None = None
+        self.recorded: Evidence | None = None
+        self.obstacle: str | None = None  # to more workers
+        self.notes: list[str] = []
+        self.ran_out_of_time = False
+
+    def run(self) -> None:
+        self.present = self._best = self._bench.trial("present", {})
+        if not self.present.speed:
+            return
+        self._best = self._best_loader(self.present)
+        if "precision" in self._allow:
+            self._try_precisions()
+        if "batch_size" in self._allow:
+            self._try_larger_batches()
+        if "compile" in self._allow:
+            self._try_compiling()
+        if self._best.rate >= SMALLEST_GAIN * self.present.rate:
+            self._confirm()
+
+    @property
+    def present_rate(self) -> float:
+        """The faster of its measurements, since the first may have met a cold cache."""
+        return max(one.rate for one in self._bench.results if not one.change and one.kind != "ceiling")
+
+    def ceiling_for(self, change: Change) -> Result | None:
+        """With this change's arithmetic, if it was measured."""
+        return self._ceilings.get(_key(_arithmetic_of(change)))
+
+    @cached_property
+    def candidates(self) -> Candidates | None:
+        """On first use, since a job whose loader keeps up needs no recording."""
+        self.recorded = self._bench.record()
+        if not has_settings(self._job.loader):
+            self.notes.append("The loader is no DataLoader, so it has no settings to try")
+        elif self.recorded is None:
+            self.notes.append("No loader setting was tried, since recording the present ones failed")
+        else:
+            candidates = Candidates(self._job, self.recorded)
+            self.obstacle = candidates.obstacle
+            return candidates
+        return None
+
+    # The loader
+
+    def _best_loader(self, best: Result) -> Result:
+        ceiling = self._measure_ceiling(best.change)
+        if not best.speed or _is_near(best, ceiling) or not self._has_time() or not (candidates := self.candidates):
+            return best
+        best = self._best_workers(candidates, best, ceiling)
+        for propose in (candidates.with_persistent_workers, candidates.with_other_pinning, candidates.without_workers):
+            best = self._improved(best, propose, ceiling)
+        if not _keeps_up(best, ceiling):
+            best = self._improved(best, candidates.with_deeper_prefetching, ceiling)
+        return best
+
+    def _best_workers(self, candidates: Candidates, start: Result, ceiling: Result) -> Result:
+        """The model's pick, and from there more for as long as they help, or else fewer."""
+        picked = self._try(candidates.by_the_model(start.change, ceiling.speed)) or start
+        if not picked.speed:  # they may be too many for the memory
+            return _faster(start, self._try(candidates.with_fewer_workers(picked.change, None)))
+        best = picked
+        while not _keeps_up(best, ceiling):
+            if (more := self._improved(best, candidates.with_more_workers, ceiling)) is best:
+                break
+            best = more
+        if best is picked:
+            while (fewer := self._improved(best, candidates.with_fewer_workers, ceiling, gain=1.0)) is not best:
+                best = fewer
+        return _faster(start, best)
+
+    def _improved(self, best: Result, propose: Proposal, ceiling: Result, gain: float = STEP_FORWARD) -> Result:
+        if not best.speed or _is_near(best, ceiling):
+            return best
+        return _faster(best, self._try(propose(best.change, best.speed)), gain)
+
+    # The arithmetic
+
+    def _try_precisions(self) -> None:
+        job, facts = self._job, Model()
+        for model in job.models:
+            describe_model(model, facts)
+        if job.device.type != "cuda":
+            self.notes.append(f"Lower precision is tried only on a CUDA GPU, and this job runs on {job.device}")
+        elif job.mixes_precision or facts.dtype not in ("float32", None):
+            self.notes.append("Lower precision was not tried, since this job sets its own")
+        elif torch.cuda.get_device_capability(job.device) >= (8, 0):
+            in_fp32 = self._best
+            for option in [{"precision": BF16}] if facts.reduced_precision else [TF32, {"precision": BF16}]:
+                self._try_arithmetic(in_fp32, option)
+        elif job.scales_gradients:
+            self._try_arithmetic(self._best, {"precision": FP16})
+        else:
+            self.notes.append(f"This GPU has no bf16, and fp16 needs a change to the step: {job.framework.fp16}")
+
+    def _try_larger_batches(self) -> None:
+        size, length = describe_loader(self._job.loader).batch_size, length_of(self._job.loader) or math.inf
+        if not (size and self._job.can_change_batch_size()):
+            self.notes.append("Larger batches were not tried, since this loader has no batch size to set")
+            return
+        factor = 2
+        while factor <= min(LARGEST_BATCH_FACTOR, length / FEWEST_BATCHES):
+            option = {"batch_size": factor * size}
+            if not (self._has_time() and self.candidates and self.candidates.fits_memory(self._best.change | option)):
+                return
+            if not self._try_arithmetic(self._best, option):
+                return
+            factor *= 2
+
+    def _try_compiling(self) -> None:
+        if self._job.is_compiled() or not self._job.models:
+            self.notes.append("torch.compile was not tried, since the model is compiled already or is no nn.Module")
+            return
+        eager = self._best
+        if not self._try_arithmetic(eager, {"compile": True}):
+            return
+        compiled, first = self._best, self._measure_ceiling(self._best.change)
+        assert compiled.speed
+        seconds = max(0.0, first.warm_up_s - eager.warm_up_s)
+        saved_s = compiled.speed.step_s * (compiled.rate / eager.rate - 1)
+        self.compiling = Compiling(seconds, math.ceil(seconds / saved_s))
+        if self._planned_steps(compiled.change) < self.compiling.repaid_steps:
+            self._best = eager
+
+    def _planned_steps(self, change: Change) -> float:
+        size = describe_loader(self._job.loader).batch_size or 1
+        batches = self._job.batches_in_an_epoch(length_of(self._job.loader))
+        planned = self._job.planned_batches(batches) if batches else None
+        return (planned or math.inf) * size / float(change.get("batch_size", size))
+
+    def _try_arithmetic(self, start: Result, option: Change) -> bool:
+        """First on loaded batches. A faster step may need another loader before its gain shows."""
+        if not self._has_time():
+            return False
+        change = start.change | option
+        if self._measure_ceiling(change).rate < WORTH_OTHER_ARITHMETIC * self._measure_ceiling(self._best.change).rate:
+            return False
+        if not (result := self._try(change)) or not result.speed:
+            return False
+        before, self._best = self._best, _faster(self._best, self._best_loader(result), WORTH_OTHER_ARITHMETIC)
+        return self._best is not before
+
+    # Trials
+
+    def _measure_ceiling(self, change: Change) -> Result:
+        arithmetic = _arithmetic_of(change)
+        if _key(arithmetic) not in self._ceilings:
+            self._ceilings[_key(arithmetic)] = self._bench.ceiling(arithmetic)
+        return self._ceilings[_key(arithmetic)]
+
+    def _try(self, change: Change | None) -> Result | None:
+        tried = [one.change for one in self._bench.results if one.kind != "ceiling"]
+        if change is None or change in tried or not self._has_time():
+            return None
+        return self._bench.trial("candidate", change)
+
+    def _has_time(self) -> bool:
+        """For one more trial, and then for measuring the winner and the present settings again."""
+        latest = [one.seconds for one in self._bench.results if one.speed and not one.change.get("compile")][-1]
+        self.ran_out_of_time |= self._bench.seconds_left < 3 * latest
+        return not self.ran_out_of_time
+
+    def _confirm(self) -> None:
+        """The best of several noisy trials is too good, and the machine may have changed since the first."""
+        winner, present = self._bench.trial("again", self._best.change), self._bench.trial("again", {})
+        noise = math.hypot(*(one.speed.noise or 0.0 for one in (winner, present) if one.speed))
+        needed = self.present_rate * max(SMALLEST_GAIN, 1 + STANDARD_ERRORS * noise)
+        if min(winner.rate, self._best.rate) >= needed:
+            self.winner = winner
+        else:
+            self.unconfirmed = winner
+
+
+def _arithmetic_of(change: Change) -> Change:
+    return {name: value for name, value in change.items() if name in PERMISSIONS}
+
+
+def _key(change: Change) -> str:
+    return repr(sorted(change.items()))
+
+
+def _faster(best: Result, other: Result | None, gain: float = STEP_FORWARD) -> Result:
+    return other if other and other.rate > gain * best.rate else best
+
+
+def _is_near(result: Result, ceiling: Result) -> bool:
+    return ceiling.speed is not None and ceiling.rate < SMALLEST_GAIN * result.rate
+
+
+def _keeps_up(result: Result, ceiling: Result) -> bool:
+    """Once its workers have started."""
+    return bool(result.speed and ceiling.speed and result.speed.step_s < SMALLEST_GAIN * ceiling.speed.step_s)

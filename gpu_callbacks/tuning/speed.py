@@ -1,0 +1,122 @@
+"""Work out the speed of a whole fit from the first steps of an epoch, or from a few short epochs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import fmean, stdev
+
+BLOCKS = 6  # of steps, whose spread gives the noise
+LONGEST_PERIOD = 64
+
+
+@dataclass
+class Epoch:
+    step_ends_s: list[float] = field(default_factory=list)  # when the device finished each, from the epoch's start
+    samples: float = 0.0
+    whole_s: float | None = None  # if the loader ran out
+
+
+@dataclass(frozen=True)
+class Rhythm:
+    """Workers deliver in rounds and optimisers step after several batches, so only whole periods may be timed."""
+
+    workers: int = 0
+    prefetch_factor: int = 2
+    accumulation: int = 1
+
+    @property
+    def period(self) -> int:
+        both = math.lcm(max(1, self.workers), self.accumulation)
+        return both if both <= LONGEST_PERIOD else self.accumulation
+
+    @property
+    def settling_periods(self) -> int:
+        """Until then, a step may be served from batches that were fetched ahead."""
+        return math.ceil(max(1, self.workers * self.prefetch_factor) / self.period)
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Of the steps after an epoch has settled."""
+
+    step_s: float
+    noise: float | None  # the standard error, as a share
+    timed_s: float
+    steps: int  # from the epoch's start to the last that was timed
+
+
+@dataclass(frozen=True)
+class Start:
+    """What an epoch pays before its first batch and after its last."""
+
+    first_batch_s: float = 0.0
+    forking_s: float = 0.0  # a part of that
+    stopping_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Speed:
+    samples_per_s: float  # over the whole fit, with the start of workers
+    step_s: float
+    noise: float | None
+    longest_step_s: float
+    restart_share: float  # of an epoch, what persistent workers save
+
+
+def pace_of(step_ends_s: list[float], rhythm: Rhythm) -> Pace | None:
+    period = rhythm.period
+    period_ends_s = step_ends_s[period - 1 :: period]
+    if len(period_ends_s) < 2:
+        return None
+    marks = period_ends_s[min(rhythm.settling_periods, len(period_ends_s) // 2) - 1 :]
+    periods, timed_s = len(marks) - 1, marks[-1] - marks[0]
+    edges = marks[:: max(1, periods // BLOCKS)]
+    blocks = [end - start for start, end in pairwise(edges)]
+    return Pace(timed_s / (periods * period), _noise(blocks), timed_s, len(period_ends_s) * period)
+
+
+def speed_of(
+    epochs: list[Epoch], rhythm: Rhythm, start: Start, persistent: bool, batches: int, fit_epochs: float
+) -> Speed | None:
+    """For a fit of `fit_epochs` epochs of `batches` each. None if too few steps ran."""
+    first, whole = epochs[0], [epoch.whole_s for epoch in epochs if epoch.whole_s]
+    ends_s = first.step_ends_s
+    pace = pace_of(ends_s, rhythm) or _pace_within_a_round(first, rhythm, start)
+    if pace is None:
+        return None
+    if first.whole_s:
+        first_s, samples = first.whole_s, first.samples
+    else:
+        first_s = ends_s[pace.steps - 1] + (batches - pace.steps) * pace.step_s + start.stopping_s
+        samples = batches * first.samples / len(ends_s)
+    # Workers that are running still take a round for an epoch's first batch.
+    restart_s = start.stopping_s + max(start.forking_s, start.first_batch_s - rhythm.workers * pace.step_s)
+    restart_s = min(restart_s, 0.9 * first_s) if rhythm.workers else 0.0
+    if persistent:
+        later_s = fmean(whole[1:] or [first_s - restart_s])
+    else:
+        first_s = later_s = fmean(whole or [first_s])
+    return Speed(
+        samples_per_s=fit_epochs * samples / (first_s + (fit_epochs - 1) * later_s),
+        step_s=pace.step_s,
+        noise=_noise(whole[1:]) if len(whole) > 3 else pace.noise,
+        longest_step_s=max(end - before for before, end in pairwise([0.0, *ends_s])),
+        restart_share=restart_s / first_s,
+    )
+
+
+def _pace_within_a_round(epoch: Epoch, rhythm: Rhythm, start: Start) -> Pace | None:
+    """The first round arrives all at once, so only the wait for it shows how fast the workers are."""
+    if epoch.whole_s:
+        steps = len(epoch.step_ends_s)
+        return Pace(epoch.whole_s / steps, None, epoch.whole_s, steps)
+    if (pace := pace_of(epoch.step_ends_s, Rhythm(accumulation=rhythm.accumulation))) is None:
+        return None
+    supply_s = (start.first_batch_s - start.forking_s) / max(1, rhythm.workers)
+    return Pace(max(pace.step_s, supply_s), pace.noise, pace.timed_s, pace.steps)
+
+
+def _noise(blocks: list[float]) -> float | None:
+    return stdev(blocks) / math.sqrt(len(blocks)) / fmean(blocks) if len(blocks) > 1 and fmean(blocks) else None
