@@ -44,7 +44,7 @@ register_old_modules()
 
 
 def load(path: str | os.PathLike[str]) -> Run:
-    """Read a run folder, a flat CSV or an `nvidia-smi` log. Raises `InputError` if it is none of these."""
+    """Read a run folder, a flat CSV, profiler traces or an `nvidia-smi` log. Raises `InputError` for all else."""
     from gpu_callbacks.live.run import Run
     from gpu_callbacks.readers.load import read
 

@@ -15,7 +15,7 @@ _OWN_PARTS = {Activity.CALLBACK: "callbacks", Activity.CHECKPOINT: "checkpoint"}
 
 
 def time_parts(fit: Evidence) -> dict[str, float | None]:
-    if not fit.framework.sees_steps or fit.facts.source == "check":
+    if fit.from_outside or fit.framework.only_checks_the_machine:
         return dict.fromkeys(TIME_PARTS)
     parts = dict.fromkeys(TIME_PARTS, 0.0)
     parts["validation"] = float((fit.valid.seconds - fit.valid.paused).sum())
@@ -27,7 +27,7 @@ def time_parts(fit: Evidence) -> dict[str, float | None]:
     scale = fit.steady_s / spent_s if spent_s > max(fit.steady_s, 0) else 1.0
     parts = {name: seconds * scale for name, seconds in parts.items()}
     parts |= {"compute": max(0.0, fit.steady_s - sum(parts.values())), "startup": fit.startup_s}
-    return {name: round(seconds, 4) for name, seconds in parts.items()}
+    return {name: round(seconds, 6 if fit.is_exact else 4) for name, seconds in parts.items()}
 
 
 def _part_of(charge: Charge) -> str | None:
@@ -44,7 +44,7 @@ def _part_of(charge: Charge) -> str | None:
 
 def idle_lines(fit: Evidence) -> list[IdleLine]:
     """While training waits for workers, the lines that run are theirs."""
-    if fit.on_cpu:
+    if fit.on_cpu or fit.lack:
         return []
     weighted: Weighted = [(one.site, one.idle_s) for one in fit.idle.charges if one.cause is not Activity.WORKERS]
     for stage in STAGES:

@@ -68,6 +68,20 @@ _AS_JUDGED_BY_OLDER_RELEASES = {
     "loader": Activity.DATASET,
     **{activity.name.lower(): activity for activity in Activity},
 }
+_AS_TRACED = {
+    "full queue": Activity.LAUNCH,
+    "copy": Activity.COPY,
+    "blocking copy": Activity.COPY,
+    "read-back": Activity.SYNC,
+    "synchronize": Activity.SYNC,
+    "collective": Activity.COLLECTIVE,
+    "workers": Activity.WORKERS,
+    "fetch": Activity.DATASET,
+    "cpu operator": Activity.HOST_CODE,
+    "free": Activity.CACHE,
+    "compile": Activity.COMPILE,
+}
+_TRACED_WAITS = ("full queue", "blocking copy", "read-back", "synchronize", "collective", "allocate")
 LONGEST_LAUNCH_SHARE = 0.2  # of the step: where calls cannot be probed, a line that takes more is no launch
 
 
@@ -118,6 +132,7 @@ class Activities:
         for site in fit.sites:
             self._sightings[_call_of(site)].append(site)
         self._step_s = sum(site.seconds for site in fit.sites if site.phase == "step")
+        self._fetches_were_seen = any(site.phase == "fetch" for site in fit.sites)
         # A loop that holds the backward pass runs over micro-batches or optimisers, not over samples.
         self._training_loops = {_loop_of(line) for site in fit.sites for line in _lines_that_call_backward(site)}
 
@@ -129,6 +144,8 @@ class Activities:
         for activity, names in _LANDMARKS.items():
             if has_frame(site, names) and (activity is not Activity.RESTART or has_frame(site, _IN_A_LOADER)):
                 return activity
+        if site.operation:
+            return self._as_traced(site)
         if site.callback and site.callback == self._framework.checkpoint_callback and not self.waits_for_gpu(site):
             return Activity.CHECKPOINT
         if has_frame(site, _IN_A_LOADER):
@@ -145,6 +162,8 @@ class Activities:
         """Whether the host only waited here, so that this time is the GPU's."""
         if site.activity:
             return site.activity in ("sync", "copy")
+        if site.operation:
+            return site.operation in _TRACED_WAITS
         if has_frame(site, _IN_A_LOADER) and site.call not in (".cpu", ".cuda"):  # the queue hides long CPU work too
             return False
         if site.gpu_busy is None:
@@ -171,6 +190,27 @@ class Activities:
         if self._is_a_callback(site) and activity in (Activity.HOST_CODE, Activity.LAUNCH, Activity.FRAMEWORK):
             return Activity.CALLBACK
         return Activity.HOST_CODE if site.activity == "op" and self._too_slow_for_a_launch(site) else activity
+
+    def _as_traced(self, site: Site) -> Activity:
+        if site.operation in ("launch", "pause", "lone pause"):
+            return self._in_python(site)
+        activity = _AS_TRACED.get(site.operation or "", Activity.UNKNOWN)
+        return Activity.DATASET if site.phase == "fetch" and activity is Activity.SYNC else activity
+
+    def _in_python(self, site: Site) -> Activity:
+        """In a trace, within or between operators. A pause is other work, unless its stack shows otherwise."""
+        if site.below and site.below[-1].startswith(_BACKWARD):
+            return Activity.BACKWARD
+        if site.below and site.below[0].startswith("torch.profiler."):
+            return Activity.UNKNOWN
+        if site.file and self._in_a_host_library(site):
+            return Activity.HOST_CODE
+        if site.operation == "launch" or self._in_launching_code(site):
+            return Activity.LAUNCH
+        if site.below and (not site.file or is_a_frameworks(site.below[-1])):
+            return Activity.FRAMEWORK
+        # With no stack, label or DataLoader, a pause may as well be the wait for a batch.
+        return Activity.HOST_CODE if site.file or site.library or self._fetches_were_seen else Activity.UNKNOWN
 
     def _has_workers(self, site: Site) -> bool:
         loader = self._fit.loaders.get(site.stage)

@@ -69,7 +69,9 @@ def _cores_worth(timeline: Timeline) -> float:
 
 
 def _first_batch_costs(timeline: Timeline, train: Stage) -> dict[Cause, float]:
-    waited_s = float(timeline.steps.data_ms.fillna(0).iloc[0]) / 1000 if len(timeline.steps) else 0.0
+    waited_s = (
+        float(timeline.steps.data_ms.fillna(0).iloc[0]) / 1000 if timeline.startup_s and len(timeline.steps) else 0.0
+    )
     if train.passes > 1:
         usual = {cause: train.per_epoch_s.get(cause, 0) / (train.passes - 1) for cause in LOADING}
     elif train.workers:
@@ -119,7 +121,7 @@ def _stage(timeline: Timeline, idle: IdleTime, name: str) -> Stage:
 def _workers_set_the_pace(timeline: Timeline, idle: IdleTime, name: str, each_step: list[Charge]) -> bool:
     waited_s = idle_s(one for one in each_step if one.cause is Activity.WORKERS)
     is_starved = waited_s > STARVED_SHARE * float(timeline.of_stage(name).seconds.sum())
-    return is_starved and workers_explain_the_wait(timeline, idle, name)
+    return is_starved and bool(timeline.loader(name).num_workers) and workers_explain_the_wait(timeline, idle, name)
 
 
 def _launched_s(charges: list[Charge], steps: int, dataset_uses_gpu: bool) -> dict[Cause, float]:

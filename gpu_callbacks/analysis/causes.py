@@ -77,6 +77,8 @@ def times_paid(fit: Evidence, charges: list[Charge]) -> int:
 
 def slowing_down(fit: Evidence, seconds: pd.Series[float], cost_s: float) -> str | None:
     """A sentence if this part of a step grows through each epoch, and a cause of this cost can account for it."""
+    if fit.is_exact:  # A trace does not show where in an epoch its steps are.
+        return None
     usual = ~fit.train.turn
     epochs = [epoch for _, epoch in seconds[usual].groupby(fit.train["first"].cumsum()[usual])]
     thirds = [

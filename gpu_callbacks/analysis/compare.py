@@ -90,7 +90,7 @@ def compare(before: RunData, after: RunData, before_fit: int | None = None, afte
         return Comparison(*sides, differences=differences, notes=[f"speed cannot be compared: {reason}"])
 
     unit: Unit
-    if old.facts.source == "watch":
+    if old.framework.times_a_command:
         unit, notes = "command", ["a watched command has one wall time, which includes its start-up"]
         was, now = (Pace({"wall": 1000 * (one.wall_s or 0)}) for one in (old, new))
         noise_pct = max(COMMAND_NOISE_PCT, 100 * 1000 * COMMAND_NOISE_S / was.total)
@@ -140,12 +140,14 @@ def _side(report: Diagnosis, one_off_s: float | None = None) -> Side:
 
 
 def _why_no_speed(fit: Timeline, other: Timeline, name: str) -> str | None:
-    if fit.facts.source == other.facts.source == "watch":
+    if fit.framework.times_a_command and other.framework.times_a_command:
         ran = fit.wall_s and fit.facts.finished and not fit.facts.failure
         return None if ran else f"the command {name} failed or did not finish"
+    if fit.is_exact and not len(fit.train):
+        return f"the trace {name} shows no steps after start-up"
     if fit.from_outside:
-        kind = "a watched command" if fit.facts.source == "watch" else "an nvidia-smi log"
-        both_outside = fit.facts.source == "watch" and other.from_outside
+        kind = "a watched command" if fit.framework.times_a_command else "an nvidia-smi log"
+        both_outside = fit.framework.times_a_command and other.from_outside
         return None if both_outside else f"the run {name} is {kind}, which has no steps"
     if not fit.has_steps or fit.steady_s <= 0:
         return f"the run {name} has fewer than {ENOUGH_STEPS} timed training steps"
@@ -175,6 +177,10 @@ def _caveats(old: Timeline, new: Timeline, unit: Unit) -> list[str]:
         notes.append("one run has a single epoch, so what is paid at an epoch's start and end is left out of both")
     if old.valid.empty != new.valid.empty:
         notes.append("only one of the runs validates")
+    if old.is_exact != new.is_exact:
+        notes.append("only one of the runs was recorded by the profiler, which slows the host down")
+    if min(len(old.train), len(new.train)) < ENOUGH_STEPS - 1:
+        notes.append("with so few steps, the noise may be larger than it shows here")
     if bool(old.facts.sites) != bool(new.facts.sites):
         notes.append("one run has no stack samples, so it counts callbacks and checkpoints under compute or other")
     return notes
@@ -192,7 +198,7 @@ def _settings(fit: Timeline) -> dict[str, Any]:
     cards = machine.gpus if fit.from_outside and facts.gpu is None else [facts.card]
     settings = {
         **machine.versions,
-        "framework": facts.framework if facts.source == "csv" or fit.from_outside else facts.source,
+        "framework": fit.framework.name,
         "device": facts.device,
         "gpu": ", ".join(sorted({card.name for card in cards if card.name})) or machine.versions.get("gpu"),
         "gpu_memory_mib": fit.total_mib,
@@ -205,10 +211,10 @@ def _settings(fit: Timeline) -> dict[str, Any]:
             f"model.{name}": getattr(facts.model, name)
             for name in ("parameters", "dtype", "reduced_precision", "threads")
         },
-        "model.anomaly_mode": facts.model.anomaly_mode if facts.loaders else None,
+        "model.anomaly_mode": facts.model.anomaly_mode if facts.loaders and not fit.is_exact else None,
     }
     for stage in ("train", "valid"):
-        names = ("batch_size", "num_workers", *(LOADER_SETTINGS if stage in facts.loaders else ()))
+        names = ("batch_size", "num_workers", *(LOADER_SETTINGS if stage in facts.loaders and not fit.is_exact else ()))
         loader = fit.loader(stage)
         settings |= {f"{stage}.{name}": getattr(loader, name) for name in names}
     return settings

@@ -10,7 +10,7 @@ from gpu_callbacks.analysis import rules
 from gpu_callbacks.analysis.accounts import idle_lines, time_parts
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.plan import Offer, gain, make_plan, steady_gain, without_the_explained
-from gpu_callbacks.analysis.rule import BUSY_PCT, HICCUP_S, RULES, Unknown
+from gpu_callbacks.analysis.rule import BUSY_PCT, RULES, Unknown
 from gpu_callbacks.analysis.timeline import known
 from gpu_callbacks.analysis.verdict import HEALTHY_GAIN, without_findings
 from gpu_callbacks.model.containment import one_line, tell
@@ -21,6 +21,7 @@ from gpu_callbacks.model.tables import RunData
 WORTH_A_NOTE = 1.1  # a plan that gains this much is shown even in a healthy report
 NEVER_THE_VERDICT = ("gpu.fp32", "gpu.unused", "memory.cached")
 _MODEL_IS_OFF = "Our model of this fit does not match its measured time, so no gain is predicted"
+_NOT_RECORDED = "this kind of file has no memory, clocks, other processes or frozen layers"
 _told: dict[str, str] = {}
 
 
@@ -74,7 +75,10 @@ def _apply_rules(fit: Evidence) -> tuple[list[Offer], list[NotChecked]]:
     facts, not_checked = fit.facts, []
     results: list[Offer | Finding | None] = []
     for rule, ids in RULES.items():
-        if facts.source == "check" and not ids[0].startswith("cpu."):
+        if fit.framework.only_checks_the_machine and not ids[0].startswith("cpu."):
+            continue
+        if matches(ids[0], fit.framework.never_shows):
+            not_checked += [NotChecked(name, _NOT_RECORDED) for name in ids]
             continue
         try:
             results.append(rule(fit))
@@ -105,7 +109,7 @@ def _report(fit: Evidence, offers: list[Offer]) -> tuple[list[Finding], list[Pla
     offers = without_the_explained(offers)
     plan = make_plan(fit.workload, offers) if any(offer.fix for offer in offers) else []
     whole_gain = steady_gain(fit.workload, plan) if plan else 1.0
-    if whole_gain < WORTH_A_NOTE or fit.steady_s * (1 - 1 / whole_gain) < HICCUP_S:
+    if whole_gain < WORTH_A_NOTE or fit.steady_s * (1 - 1 / whole_gain) < fit.hiccup_s:
         plan = []
     healthy_anyway = whole_gain < HEALTHY_GAIN and (fit.training_util_pct or 100) >= BUSY_PCT
     small = [offer.finding.id for offer in plan if offer.needs_gain and healthy_anyway]
@@ -142,7 +146,7 @@ def _with_gains(fit: Evidence, offer: Offer) -> Finding:
         limit = max(speedup, fit.workload.speedup(offer.at_best)) if offer.at_best else None
         finding = replace(finding, speedup=known(speedup, 2), speedup_limit=known(limit, 2))
     evidence = {name: one.item() if isinstance(one, np.generic) else one for name, one in finding.evidence.items()}
-    return replace(finding, evidence=evidence, cost_s=known(finding.cost_s, 3))
+    return replace(finding, evidence=evidence, cost_s=known(finding.cost_s, 6 if fit.is_exact else 3))
 
 
 def _urgency(finding: Finding, plan: list[str], small: list[str]) -> tuple[int, float]:

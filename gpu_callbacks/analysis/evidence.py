@@ -38,7 +38,8 @@ class Evidence(Timeline):
     @property
     def model_matches(self) -> bool:
         """Steps that were still queued when the fit ended may have run past its end."""
-        measured_s = max(self.wall_s or 0, self.startup_s + float(self.rows.seconds.sum()))
+        steps_end_s = self.startup_s + float(self.rows.seconds.sum())
+        measured_s = steps_end_s + self.tail_s if self.is_exact else max(self.wall_s or 0, steps_end_s)
         return abs(self.workload.wall_s() - measured_s) <= MODEL_TOLERANCE * measured_s
 
     @cached_property

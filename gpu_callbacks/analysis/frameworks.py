@@ -23,7 +23,11 @@ _GROUP_BY_LENGTH = "Put samples of like length in a batch, which makes their ord
 class Framework:
     """The defaults are a plain loop's. Texts are templates for `str.format`."""
 
+    name: str | None = None  # None for what is no training framework, such as a log
     sees_steps: bool = True
+    times_a_command: bool = False  # its wall time is that of a whole program
+    only_checks_the_machine: bool = False
+    never_shows: tuple[str, ...] = ()  # findings, or their families
     package: str = ""  # to import from
     keeps_workers: bool = True  # persistent_workers works
     one_call_makes_both_loaders: bool = False
@@ -74,8 +78,9 @@ class Framework:
         return self.loader.format(settings=self.spelled(change))
 
 
-PLAIN = Framework(tune_arguments="step, loader, restore=[model, optimizer]")
+PLAIN = Framework(name="loop", tune_arguments="step, loader, restore=[model, optimizer]")
 FASTAI = Framework(
+    name="fastai",
     keeps_workers=False,
     one_call_makes_both_loaders=True,
     one_batch_size_for_both=True,
@@ -129,6 +134,7 @@ FASTAI = Framework(
     ),
 )
 LIGHTNING = Framework(
+    name="lightning",
     package="lightning.pytorch",
     copies_batches=True,
     accumulation="Trainer(accumulate_grad_batches={factor})",
@@ -166,6 +172,7 @@ LIGHTNING = Framework(
     select_device='Trainer(accelerator="gpu")',
 )
 TRANSFORMERS = Framework(
+    name="transformers",
     package="transformers",
     one_call_makes_both_loaders=True,
     fetches_a_whole_accumulation=True,
@@ -234,13 +241,16 @@ SEEN_FROM_OUTSIDE = replace(
     sees_steps=False,
     select_device="Check that the framework is a GPU build and sees the card. For PyTorch: gpudiag check",
 )
+TRACE = replace(UNKNOWN, never_shows=("memory", "gpu.frozen-layers", "gpu.shared", "gpu.throttled", "gpu.unused"))
 _BY_SOURCE = {
     "loop": PLAIN,
     "fastai": FASTAI,
     "lightning": LIGHTNING,
     "transformers": TRANSFORMERS,
     "nvidia-smi": SEEN_FROM_OUTSIDE,
-    "watch": SEEN_FROM_OUTSIDE,
+    "watch": replace(SEEN_FROM_OUTSIDE, times_a_command=True),
+    "check": replace(UNKNOWN, only_checks_the_machine=True),
+    "trace": TRACE,
 }
 
 

@@ -2,6 +2,7 @@
 
 The table of steps says exactly how long each phase was, and how long the GPU stood idle in it. Stack samples say how
 the host spent that phase, and at which of them the GPU had nothing to do. What no sample explains stays unknown.
+A profiler's trace needs none of this, since each of its sites has its own idle time.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ SLOWEST_MIB_PER_S = 3_000  # pageable copies on real cards move at least this
 MOST_SCALING = 3.0  # a short phase that a few samples caught must not be blown up to all of its time
 BACKWARD_TO_FORWARD = 2.0  # the host's time, when backward only launches the model's own work
 LAUNCH_TO_TRACE = 1 / 3  # launching an operation, forward and back, beside taking its stack trace
+FEWEST_FOR_A_ONE_OFF = 3  # among fewer steps, what is seen in one of them may well recur
 LEAST_RUNNING_SHARE = 0.1  # of its time, the training thread runs however many workers crowd it
 
 
@@ -34,8 +36,14 @@ class IdleTime:
         self._sites = [site for site in self._facts.sites if site.last_step is None or site.last_step >= first_row]
         self.steps_are_known = True  # False where nothing shows how busy the GPU was within a step
         self.unblocked_copy_s = dict.fromkeys(STAGES, 0.0)  # idle time while the GPU copies and the host goes on
-        charges = [charge for stage in STAGES for charge in self._of_stage(stage)] + self._after_the_last_step()
-        self.charges = mark_one_offs(by_function(charges))
+        if self._facts.trace:
+            self.unblocked_copy_s["train"] = self._facts.trace.copying_s
+            charges = [self._as_measured(site) for site in self._sites]
+        else:
+            charges = [charge for stage in STAGES for charge in self._of_stage(stage)]
+        self.charges = by_function(charges + self._after_the_last_step())
+        if not timeline.is_exact or len(timeline.rows) >= FEWEST_FOR_A_ONE_OFF:
+            self.charges = mark_one_offs(self.charges)
 
     def of(self, *causes: Activity, stage: str | None = None) -> list[Charge]:
         """What recurs, without the waits for the GPU."""
@@ -47,6 +55,10 @@ class IdleTime:
 
     def in_workers(self, stage: str) -> Weighted:
         return [(site, site.seconds) for site in self._facts.sites if (site.stage, site.phase) == (stage, "worker")]
+
+    def _as_measured(self, site: Site) -> Charge:
+        cause, waiting = self.activities.of(site), self.activities.waits_for_gpu(site)
+        return Charge(site, site.stage, cause, site.seconds, site.idle_s or 0.0, waiting=waiting)
 
     def _of_stage(self, stage: str) -> list[Charge]:
         rows = self._timeline.of_stage(stage)

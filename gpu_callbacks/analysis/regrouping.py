@@ -58,6 +58,8 @@ def mark_one_offs(charges: list[Charge]) -> list[Charge]:
 def _is_a_lone_stall(charge: Charge) -> bool:
     """A full garbage collection holds the GIL once, in whichever call it happens to strike."""
     site = charge.site
+    if site.operation == "lone pause":
+        return True
     if charge.cause in (Activity.CACHE, Activity.CHECKPOINT, Activity.COMPILE) or charge.per_epoch:
         return False
     return site.steps == 1 and site.seconds * (site.held_pct or 0) / 100 > STALL_S

@@ -16,7 +16,6 @@ from gpu_callbacks.model.report import Finding
 COSTLY_SHARE = 0.15  # of the fit after start-up: less is within what a sound job loses here and there
 NOTICEABLE_SHARE = 0.03  # stack samples cannot tell less from nothing
 USUAL_SHARE = 0.06
-HICCUP_S = 0.2  # less cannot be told from one hiccup of the machine
 BUSY_PCT = 70  # well-fed real jobs reach this and no more, between launches and copies
 IDLE_PCT = 50  # below this, "idle much of the time" is plainly true
 MAKE_ROOM = "Find it with nvidia-smi and stop it if it is yours, or pick a free card with CUDA_VISIBLE_DEVICES"
@@ -42,16 +41,16 @@ def rule(*ids: str) -> Callable[[R], R]:
 
 
 def costly(fit: Evidence, seconds: float) -> bool:
-    return seconds >= max(COSTLY_SHARE * fit.steady_s, HICCUP_S)
+    return seconds > max(COSTLY_SHARE * fit.judged_s, fit.hiccup_s)
 
 
 def noticeable(fit: Evidence, seconds: float) -> bool:
-    return seconds >= max(NOTICEABLE_SHARE * fit.steady_s, HICCUP_S)
+    return seconds > max(NOTICEABLE_SHARE * fit.judged_s, fit.hiccup_s)
 
 
 def beyond_the_usual(fit: Evidence, seconds: float) -> bool:
     """For what every sound job pays a little of, such as copying batches and starting workers."""
-    return seconds >= max(USUAL_SHARE * fit.steady_s, HICCUP_S)
+    return seconds > max(USUAL_SHARE * fit.judged_s, fit.hiccup_s)
 
 
 def worth_offering(fit: Evidence, charges: list[Charge]) -> bool:
@@ -69,6 +68,8 @@ def need(value: T | None, reason: str) -> T:
 
 
 def need_steps(fit: Evidence) -> None:
+    if fit.lack:
+        raise Unknown(fit.lack[0])
     if fit.from_outside:
         raise Unknown("training steps cannot be seen from outside the program")
     if not fit.has_steps:
@@ -91,6 +92,8 @@ def need_idle_steps(fit: Evidence) -> None:
 
 
 def need_gpu(fit: Evidence) -> None:
+    if fit.lack and fit.facts.device is None:
+        raise Unknown(fit.lack[0])
     if not (fit.facts.on_cuda or (fit.from_outside and not fit.on_cpu and len(fit.all_samples.gpu.dropna()))):
         raise Unknown("no NVIDIA GPU was in use")
 
@@ -100,6 +103,8 @@ def need_util(fit: Evidence) -> float:
     need_gpu(fit)
     if not fit.from_outside:
         need_steps(fit)
+    if fit.unseen_work:
+        raise Unknown(fit.unseen_work)
     return need(fit.training_util_pct, _why_no_util(fit))
 
 

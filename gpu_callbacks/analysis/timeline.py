@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from gpu_callbacks.analysis.frameworks import Framework, framework_of
+from gpu_callbacks.analysis.traced import unseen_work, what_a_trace_lacks
 from gpu_callbacks.model.facts import Fit, Loader
 from gpu_callbacks.model.report import Stretch
 from gpu_callbacks.model.tables import NVML_LAG_S, RunData, durations, mean_over
@@ -16,6 +17,7 @@ from gpu_callbacks.model.tables import NVML_LAG_S, RunData, durations, mean_over
 STAGES = ("train", "valid")
 ENOUGH_STEPS = 5
 ENOUGH_S = 1.0  # NVML averages over up to a second, so it says little about less
+HICCUP_S = 0.2  # less cannot be told from one hiccup of the machine
 NEIGHBOUR_UTIL_PCT = 20  # a desktop stays below this
 WARM_UP_STEPS = 4
 FULL_CORES_PCT = 85
@@ -57,7 +59,34 @@ class Timeline:
 
     @property
     def from_outside(self) -> bool:
-        return not self.framework.sees_steps
+        """Whether only the GPU's figures are known, and no steps."""
+        return not self.framework.sees_steps or (self.is_exact and self.steps.empty)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether each kernel and call was timed, so that no time is too short to judge."""
+        return self.facts.trace is not None
+
+    @property
+    def hiccup_s(self) -> float:
+        """A cause must cost more than this."""
+        return 0.0 if self.is_exact else HICCUP_S
+
+    @cached_property
+    def lack(self) -> tuple[str, str] | None:
+        """Why a trace cannot tell about steps, and how to record one that can."""
+        return what_a_trace_lacks(self.facts, len(self.train))
+
+    @property
+    def judged_s(self) -> float:
+        """The time against which a cost is held. What a trace has after its last step is the profiler's own."""
+        if not self.is_exact:
+            return self.steady_s
+        return self.steady_s - self.tail_s if len(self.rows) else self.wall_s or 0.0
+
+    @cached_property
+    def unseen_work(self) -> str | None:
+        return unseen_work(self.facts, self.judged_s)
 
     @property
     def on_cpu(self) -> bool:
@@ -70,7 +99,7 @@ class Timeline:
     @cached_property
     def wall_s(self) -> float | None:
         """A framework's teardown is left out, except while the GPU still works on the last steps."""
-        facts, last = self.facts, known(self.steps.time_s.max(), 4)
+        facts, last = self.facts, known(self.steps.time_s.max(), 6)
         if last is None:
             return facts.wall_s
         if facts.trained_s is not None and facts.wall_s:
@@ -83,6 +112,8 @@ class Timeline:
 
         Compiling may go on for a few more. Passes before training, as for statistics, happen only once.
         """
+        if self.facts.trace:
+            return min(max(self.facts.trace.startup_steps, 0), len(self.steps))
         training = np.flatnonzero(self.steps.stage == "train")
         first = int(training[0]) if len(training) else 0
         ms = self.steps.compute_ms.iloc[first:]
@@ -91,7 +122,9 @@ class Timeline:
 
     @cached_property
     def startup_s(self) -> float:
-        return float(self.steps.time_s.iloc[self.startup_steps - 1]) if len(self.steps) else self.wall_s or 0.0
+        if self.steps.empty:
+            return self.wall_s or 0.0
+        return float(self.steps.time_s.iloc[self.startup_steps - 1]) if self.startup_steps else 0.0
 
     @property
     def steady_s(self) -> float:
@@ -112,13 +145,14 @@ class Timeline:
         # How far the GPU ran behind the host at the end of each step. It is zero whenever the queue drains.
         ahead = (gap + on_gpu - (data + other + host)).cumsum()
         floor = ahead.clip(upper=ahead - (on_gpu - host)).rolling(200, min_periods=1).min()
-        stage_epoch = steps.epoch.groupby(steps.stage).diff().fillna(1)
+        # A trace that has no start-up begins somewhere within a pass.
+        stage_epoch = steps.epoch.groupby(steps.stage).diff().fillna(1 if self.startup_steps else 0)
         first = (steps.batch == 0).fillna(stage_epoch != 0).astype(bool)
         rows = pd.DataFrame(
             {
                 "train": steps.stage == "train",
                 "first": first,
-                "turn": first | (steps.stage != steps.stage.shift()),
+                "turn": first | (steps.stage != steps.stage.shift().bfill()),
                 "data": data,
                 "other": other,
                 "host": host,
@@ -137,7 +171,7 @@ class Timeline:
     def _util_on_gpu_clock(self, ends: pd.Series[float], seconds: pd.Series[float]) -> Any:
         """The table's column follows the host, which may be many steps ahead."""
         samples = self.samples.dropna(subset=["time_s", "gpu_util_pct"])
-        if not (len(samples) and len(ends)):
+        if self.is_exact or not (len(samples) and len(ends)):
             return self.steps.gpu_util_pct
         times, util = samples.time_s.to_numpy(float) - NVML_LAG_S, samples.gpu_util_pct.to_numpy(float)
         return mean_over(np.asarray(ends - seconds), np.asarray(ends), times, util, 2 * ENOUGH_S)
@@ -155,6 +189,8 @@ class Timeline:
 
     @property
     def has_steps(self) -> bool:
+        if self.is_exact:
+            return self.lack is None
         return len(self.train) + 1 >= ENOUGH_STEPS and "recording steps" not in self.facts.faults
 
     def util_between(self, begin_s: float, end_s: float) -> float | None:
@@ -170,7 +206,7 @@ class Timeline:
 
     @cached_property
     def util_pct(self) -> float | None:
-        if self.from_outside:
+        if self.from_outside or self.is_exact:
             return None if self.facts.device == "cpu" else known(self.samples.gpu_util_pct.mean(), 2)
         return known(self.util_between(0, self.wall_s or 0))
 
@@ -188,6 +224,8 @@ class Timeline:
         if self.from_outside:
             util = self.active_samples.gpu_util_pct
             return float(util.mean()) if util.count() >= ENOUGH_STEPS else None
+        if self.is_exact:
+            return weighted_mean(self.rows.util, self.rows.data + self.rows.host)
         measured_s = self.rows.seconds[self.rows.util.notna()].sum()
         if not self.has_steps or self.steady_s - self.tail_s < ENOUGH_S or measured_s < self.rows.seconds.sum() / 2:
             return None
@@ -219,6 +257,8 @@ class Timeline:
         """From the GPU's end of the last step to the end of the fit."""
         if not len(self.rows):
             return self.steady_s
+        if self.is_exact:
+            return max(0.0, (self.wall_s or 0) - float(self.steps.time_s.iloc[-1]))
         still_queued = self.steps.gap_ms.notna().any() and pd.isna(self.steps.gap_ms.iloc[-1])
         return 0.0 if still_queued else max(0.0, (self.wall_s or 0) - self._last_step_done_s)
 
@@ -290,7 +330,7 @@ class Timeline:
                     int(steps.epoch.iloc[0]),
                     int(steps.epoch.iloc[-1]),
                     known(rows.trainable_pct.iloc[0], 2),
-                    known(weighted_mean(rows.util, rows.seconds)) if seconds >= ENOUGH_S / 2 else None,
+                    known(weighted_mean(rows.util, rows.seconds)) if self.is_exact or seconds >= ENOUGH_S / 2 else None,
                     known(samples / seconds) if samples and seconds > 0 else None,
                     known(1000 * seconds / len(rows), 2),
                 )

@@ -55,4 +55,5 @@ def batch_copies(fit: Evidence) -> list[Site]:
 
 
 def _is_the_users(site: Site) -> bool:
-    return bool(site.file) and all(name.startswith("torch._tensor") for name in site.below)
+    """A trace without stacks shows the wait, and not whose it is."""
+    return bool(site.file or site.operation) and all(name.startswith("torch._tensor") for name in site.below)

@@ -6,9 +6,16 @@ A field may be added with a default, but never renamed or removed. `None` means 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 NVML_LAG_S = 0.1  # a reading of utilisation describes a period that ended about this long ago
 PCIE_3_LANE_MIB_PER_S = 11_500 / 16  # what real cards reach from pinned memory; each generation doubles it
+
+# What a profiler saw the host do. readers/traces/host.py says how each is known.
+Operation = Literal[
+    "launch", "full queue", "copy", "blocking copy", "read-back", "synchronize", "collective", "fetch", "workers",
+    "batch release", "pause", "lone pause", "cpu operator", "allocate", "free", "compile", "profiler",
+]  # fmt: skip
 
 
 @dataclass
@@ -134,7 +141,7 @@ class Site:
     line: int | None = None
     function: str | None = None
     source: str | None = None
-    library: str | None = None  # like `activity`
+    library: str | None = None  # like `activity`; or in a trace without stacks, the label of record_function
     callback: str | None = None
     seconds: float = 0.0
     steps: int = 0  # in how many different steps it was seen
@@ -149,6 +156,8 @@ class Site:
     between_epochs: bool | None = None  # before the first step of a pass
     first_step: int | None = None  # the rows of the steps table in which it was seen first and last
     last_step: int | None = None
+    operation: str | None = None  # only in a trace, like the next: an `Operation`
+    idle_s: float | None = None  # the part of `seconds` in which the GPU had nothing to do
 
 
 @dataclass
@@ -173,6 +182,18 @@ class Command:
 
 
 @dataclass
+class Trace:
+    """A fit that a profiler recorded. Its times are exact, and its sites and these totals leave out start-up."""
+
+    has_cpu_events: bool = True
+    has_stacks: bool = False
+    startup_steps: int = 0
+    collectives_s: float = 0.0  # in which the GPU ran collectives and nothing else
+    copying_s: float = 0.0  # in which it only took in a copy that the host did not wait for
+    unseen_s: float = 0.0  # in which it showed nothing, although it had been given work
+
+
+@dataclass
 class Fit:
     """One fit on one rank, or one log or watched command."""
 
@@ -181,7 +202,7 @@ class Fit:
     world_size: int = 1
     local_ranks: int = 1
     own_cores: bool = False  # `machine.cores` are this rank's alone
-    source: str = "loop"  # fastai, lightning, transformers, loop, csv, nvidia-smi, watch or check
+    source: str = "loop"  # fastai, lightning, transformers, loop, csv, trace, nvidia-smi, watch or check
     framework: str | None = None  # of the fit that a flat CSV was written from
     callback: str | None = None  # the same for all fits of one callback
     started: float | None = None  # Unix time
@@ -193,6 +214,7 @@ class Fit:
     planned_steps: int | None = None
     accumulation: int = 1  # batches to an update, where the framework says so
     gpus_per_batch: int = 1  # over which DataParallel splits each batch
+    gradients_ms: float | None = None  # with several ranks: from a step's start to its last gradient, on the GPU
     util_before_pct: float | None = None  # with this process idle and another one on the card
     clock_before_mhz: float | None = None  # at that reading
     peak_allocated_mib: float | None = None
@@ -207,6 +229,7 @@ class Fit:
     copies: list[Site] = field(default_factory=list)  # the user's calls that move a tensor, sampled or not
     failure: Failure | None = None
     command: Command | None = None
+    trace: Trace | None = None
     faults: dict[str, str] = field(default_factory=dict)  # what could not be measured, and why
 
     @property

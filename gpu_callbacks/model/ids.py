@@ -8,7 +8,7 @@ _FAMILIES = {
     "gpu": "frozen-layers small-batches fp32 shared throttled unused underused",
     "loop": "host-code sync cache-clearing callbacks checkpoint validation anomaly-mode recompiles",
     "memory": "growth near-limit oom cached",
-    "ranks": "straggler",
+    "ranks": "straggler communication",
 }
 FAMILIES = tuple(_FAMILIES)
 FINDING_IDS = tuple(f"{family}.{name}" for family, names in _FAMILIES.items() for name in names.split())

@@ -2,6 +2,8 @@
 
 
 def duration(seconds: float) -> str:
+    if 0 < seconds < 0.9995:
+        return millis(1000 * seconds).replace(" ", "")
     if seconds < 9.95:
         return f"{seconds:.1f}s"
     minutes, rest = divmod(round(seconds), 60)

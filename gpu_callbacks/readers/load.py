@@ -12,6 +12,8 @@ from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.readers.smi import lacks_header, read_smi, smi_layout
 from gpu_callbacks.readers.smi_tables import has_tables, read_tables
+from gpu_callbacks.readers.traces.file import holds_json
+from gpu_callbacks.readers.traces.run import read_trace, read_traces
 from gpu_callbacks.readers.wandb import read_wandb, wandb_layout
 from gpu_callbacks.storage.files import excerpt, refusal
 from gpu_callbacks.storage.flat_reader import flat_layout, read_flat
@@ -26,7 +28,7 @@ _ADD_A_HEADER = (
 
 
 def read(path: str | os.PathLike[str]) -> RunData:
-    """A run folder or its run.json, a flat CSV, or a GPU log. Raises InputError for anything else."""
+    """A run folder or its run.json, a flat CSV, traces, or a GPU log. Raises InputError for anything else."""
     if not os.fspath(path) or "\0" in os.fspath(path):
         raise InputError(f"{os.fspath(path)!r} is not a path")
     source = Path(os.path.expanduser(path))
@@ -35,7 +37,7 @@ def read(path: str | os.PathLike[str]) -> RunData:
             return _read_folder(source)
         if source.name.lower() == MANIFEST and source.exists():
             return _read_folder(source.parent)
-        return _read_file(source)
+        return read_trace(source) if holds_json(source) else _read_file(source)
     except MemoryError:
         raise refusal(source, "there is not enough memory to load it, which takes several times its size") from None
     except OSError as error:
@@ -44,7 +46,9 @@ def read(path: str | os.PathLike[str]) -> RunData:
 
 def _read_folder(folder: Path) -> RunData:
     if not (folder / MANIFEST).exists():
-        raise refusal(folder, f"not a run folder: it has no {MANIFEST}")
+        if traces := read_traces(folder):
+            return traces
+        raise refusal(folder, f"not a run folder: it has no {MANIFEST}, and no profiler trace")
     fits = read_fits(folder / MANIFEST)
     interrupted = not fits or not all(fit.finished for fit in fits)
     with open_sheet(folder / STEPS, interrupted=interrupted) as sheet:

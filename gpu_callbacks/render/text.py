@@ -221,7 +221,9 @@ def report_text(report: Diagnosis) -> str:
         lines.append("  " + "   ".join(f"{name} {_bar(share)} {share:.0f}%" for name, share in shares))
     lines += [f"  {line}" for line in side_by_side(report)]
     if report.summary:
-        lines.append(_title("✓" if report.verdict == "healthy" else "?", report.summary, report.verdict))
+        headline, _, rest = report.summary.partition(". ")
+        lines.append(_title("✓" if report.verdict == "healthy" else "?", headline, report.verdict))
+        lines += textwrap.wrap(rest, WIDTH, initial_indent="  ", subsequent_indent="  ")
     lines += _findings(report)
     if hint := tune_hint(report):
         lines += ["", hint]

@@ -24,6 +24,7 @@ QUEUED_SHARE = 0.25  # of its fetching time: a loader that queues this long for 
 COLD_FACTOR = 2  # a first epoch that waits this much longer read from a cold cache
 FAR_MORE = 1.25  # a cure that gains this much more than workers comes before them
 WORTH_A_SETTING = 1.1  # a smaller predicted gain is within the model's error, unless it is most of what can be had
+WORKERS_TO_TRY = 4  # where the cores are unknown: most machines with a GPU have as many
 _GENERIC_CURES = {
     "data.io-bound": "Copy the data to a local disk, or keep it in memory",
     "data.cpu-bound": "Do that work once before training, or on the GPU",
@@ -242,6 +243,8 @@ def _advice(fit: Evidence, slow: _SlowLoader) -> list[str]:
     lines = leading.cure or [_general_cure(fit, slow)]
     if slow.setting:
         lines = _with_workers(fit, slow, slow.setting, lines)
+    elif slow.part is _DATASET and not (slow.shares or fit.cores or slow.obstacle):
+        lines = _with_uncounted_workers(fit, leading)
     lines += [line for culprit in others for line in culprit.also(slow.part.name)]
     lines += [line for part in slow.parts[1:] for line in _also(fit, part)]
     return lines + ([slow.obstacle] if slow.obstacle else _caveats(fit, slow))
@@ -271,6 +274,15 @@ def _with_workers(fit: Evidence, slow: _SlowLoader, setting: WorkerSetting, cure
     if culprit.remedy and removed >= FAR_MORE * fit.workload.speedup(setting.fix):
         return [f"{cure[0]} (up to {removed:.1f}× faster)", *cure[1:], f"Or, for the gain below: {call}"]
     return or_else(call, cure)
+
+
+def _with_uncounted_workers(fit: Evidence, culprit: Culprit) -> list[str]:
+    """Workers help whether the loader computes or waits, but without the machine's cores there is no best number."""
+    cure = culprit.cure or ["Prepare the data once before training, and keep it on a local disk or in memory"]
+    if fit.loader().num_workers != 0:
+        return or_else("Raise the DataLoader's num_workers=, up to the number of cores", cure)
+    call = fit.framework.loader_call({"num_workers": WORKERS_TO_TRY})
+    return or_else(f"Try {call}, if the dataset uses no GPU and keeps no file open", cure)
 
 
 def _caveats(fit: Evidence, slow: _SlowLoader) -> list[str]:

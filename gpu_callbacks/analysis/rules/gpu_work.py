@@ -23,6 +23,7 @@ from gpu_callbacks.analysis.rule import (
     rule,
 )
 from gpu_callbacks.analysis.timeline import STAGES, known
+from gpu_callbacks.analysis.traced import how_to_see_more
 from gpu_callbacks.analysis.waits import can_end_every_wait
 from gpu_callbacks.analysis.workers import fits_shared_memory
 from gpu_callbacks.analysis.workload import Fix
@@ -98,14 +99,17 @@ def steps_too_small(fit: Evidence) -> Offer | None:
     factor = _best_factor(fit, stages) if size and not _host_work_grows_with_the_batch(fit) else None
     change, fix = {}, fixes.without(*LAUNCHING)
     advice = "No larger batch is known to fit and to help. torch.compile(model) launches fewer kernels"
-    if size and factor:
+    if not size:
+        advice = "Try a larger batch, and tune the learning rate again. Or torch.compile(model) launches fewer kernels"
+    elif factor:
         change, fix = {"batch_size": int(size * factor)}, fixes.with_larger_batches(factor, stages)
         advice = f"{fit.framework.loader_call(change)}\n{_effect_on_updates(fit, int(size), factor)}"
     step_ms, gpu_ms = per_step_ms(fit, host_s(launching)), round(1000 * fit.workload.train.gpu_s, 2)
     finding = Finding(
         "gpu.small-batches",
         "Steps are too small to fill the GPU",
-        f"The host takes {millis(step_ms)} to launch a step, and the GPU {millis(gpu_ms)} to run it.",
+        f"The host takes {millis(step_ms)} to launch a step, and the GPU {millis(gpu_ms)} to run it."
+        + (" The profiler itself slows launching, so the gap is smaller without it." if fit.is_exact else ""),
         advice,
         evidence={"step_ms": step_ms, "gpu_ms": gpu_ms, "batch_size": size},
         change=change,
@@ -189,7 +193,6 @@ def idle_without_a_named_cause(fit: Evidence) -> Finding | None:
     """Dropped from the report when another finding names the cause."""
     if (util := need_util(fit)) >= IDLE_PCT:
         return None
-    fix = "torch.profiler shows each operation of a step: https://docs.pytorch.org/docs/stable/profiler.html"
     detail = f"It is busy {util:.0f}% of the time, and the evidence names no cause for most of the rest."
     if fit.facts.command and (cpu_pct := known(fit.active_samples.cpu_pct.mean())) is not None:
         cores = cpu_pct / 100 * (fit.cores or 1)
@@ -202,13 +205,11 @@ def idle_without_a_named_cause(fit: Evidence) -> Finding | None:
             f"Once the command is on it, it is busy {util:.0f}% of the time. "
             f"With {cores:.1f} cores busy, the host is {host}."
         )
-    if not fit.facts.sites:
-        fix = 'With PyTorch, add GPUDiag(out="run") to the fit: it sees the steps, and names the cause and the line'
     return Finding(
         "gpu.underused",
         "The GPU is idle much of the time",
         detail,
-        fix,
+        how_to_see_more(fit.facts, len(fit.train)),
         evidence={"gpu_util_pct": round(util, 1)},
         cost_s=0.0,
     )

@@ -94,7 +94,8 @@ def copying_batches_is_slow(fit: Evidence) -> Offer | None:
         lines = or_else(fit.framework.loader_call(change) + copy, lines)
     elif not pinned:
         lines.append("With workers, pin_memory=True speeds the copy up")
-    what = f"a batch ({memory(loader.batch_mib)} of {loader.batch_dtype})" if loader.batch_mib else "a batch"
+    of_type = f" of {loader.batch_dtype}" if loader.batch_dtype else ""
+    what = f"a batch ({memory(loader.batch_mib)}{of_type})" if loader.batch_mib else "a batch"
     finding = Finding(
         "data.transfer",
         "The GPU is waiting for batches to be copied to it",

@@ -1,14 +1,16 @@
-"""One rank keeps the others waiting."""
+"""Ranks wait for a slow one, or for their exchanges."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from statistics import median
 
 from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
-from gpu_callbacks.analysis.calltree import locate
-from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, Charge
+from gpu_callbacks.analysis.calltree import locate, total
+from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, Charge, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.plan import Offer
 from gpu_callbacks.analysis.rule import RULES, Unknown, costly, need_steps, per_step_ms, rule
@@ -18,6 +20,16 @@ from gpu_callbacks.model.units import millis
 _MAY_WAIT_FOR_A_RANK = (Activity.BACKWARD, Activity.COLLECTIVE, Activity.SYNC, Activity.COPY, Activity.UNKNOWN)
 _LOOKS_LIKE_WAITING = ("gpu.small-batches", "gpu.frozen-layers", "loop.sync", "data.transfer")
 _ON_THE_CARD = ("gpu.shared", "gpu.throttled")
+_WAITING_LOOKS_BUSY = "a GPU that waits for other ranks counts as busy, and only a profiler's trace shows that wait"
+
+
+@dataclass(frozen=True)
+class _Lag:
+    """How much longer the slowest rank takes in each step than the median of the others."""
+
+    rank: Evidence
+    extra_ms: float
+    usual_ms: float
 
 
 def _own_work(rank: Evidence) -> list[Charge]:
@@ -38,10 +50,57 @@ def _offers(rank: Evidence, ids: tuple[str, ...]) -> list[Offer]:
 
 
 def _own_ms(rank: Evidence) -> float:
-    """A step's time that is this rank's own doing."""
+    """A step's time that is this rank's own doing. Only a trace shows the GPU's part of that."""
+    if rank.is_exact:
+        return per_step_ms(rank, rank.judged_s - rank.one_off_s - _in_collectives_s(rank))
     on_the_host_s = sum(one.idle_s if one.cause in LOADING else one.host_s for one in _own_work(rank))
     on_the_card_s = sum(offer.finding.cost_s or 0 for offer in _offers(rank, _ON_THE_CARD))
     return per_step_ms(rank, on_the_host_s + on_the_card_s)
+
+
+def _in_collectives_s(rank: Evidence) -> float:
+    """Of a trace: the time in collectives, on the GPU or on the host, that no other work overlaps."""
+    on_the_gpu_s = rank.facts.trace.collectives_s if rank.facts.trace else 0.0
+    return on_the_gpu_s + idle_s(rank.idle.of(Activity.COLLECTIVE))
+
+
+def _timed_ranks(fit: Evidence) -> list[Evidence]:
+    return [rank for rank in (fit, *fit.other_ranks) if rank.has_steps]
+
+
+def _slowest(ranks: list[Evidence], ms_of: Callable[[Evidence], float]) -> _Lag:
+    times = {rank: ms_of(rank) for rank in ranks}
+    slow = max(times, key=times.__getitem__)
+    usual_ms = median(ms for rank, ms in times.items() if rank is not slow)
+    return _Lag(slow, times[slow] - usual_ms, usual_ms)
+
+
+def _cost_s(fit: Evidence, lag: _Lag) -> float:
+    return lag.extra_ms * len(fit.train) / 1000
+
+
+def _lag_in_own_work(fit: Evidence) -> _Lag | None:
+    if len(ranks := _timed_ranks(fit)) < 2:
+        return None
+    lag = _slowest(ranks, _own_ms)
+    is_beyond_sampling_error = fit.is_exact or lag.extra_ms >= lag.usual_ms / 2
+    return lag if costly(fit, _cost_s(fit, lag)) and is_beyond_sampling_error else None
+
+
+def _lag_on_the_gpu(fit: Evidence) -> _Lag | None:
+    """Steps take as long on every rank, since each ends with an exchange. What comes before that need not."""
+    ranks = _timed_ranks(fit)
+    if any(rank.facts.gradients_ms is None for rank in ranks):
+        raise Unknown(_WAITING_LOOKS_BUSY)
+    lag = _slowest(ranks, lambda rank: rank.facts.gradients_ms or 0.0)
+    # A forward pass is also longer if it waits for a rank whose batch came late, and then both end together.
+    ended = _slowest(ranks, lambda rank: (rank.facts.gradients_ms or 0.0) + _usual_gap_ms(rank))
+    lag = replace(lag, extra_ms=min(lag.extra_ms, ended.extra_ms))
+    return lag if ended.rank is lag.rank and costly(fit, _cost_s(fit, lag)) else None
+
+
+def _usual_gap_ms(rank: Evidence) -> float:
+    return 1000 * float((rank.train.seconds - rank.train.on_gpu).mean())
 
 
 @rule("ranks.straggler")
@@ -49,28 +108,34 @@ def one_rank_is_slower(fit: Evidence) -> Offer | None:
     if fit.facts.world_size == 1:
         return None
     need_steps(fit)
-    ranks = {rank: _own_ms(rank) for rank in (fit, *fit.other_ranks) if rank.has_steps}
-    if len(ranks) < 2:
-        raise Unknown(fit.facts.faults.get("ranks", "no other rank's record has arrived"))
-    slow = max(ranks, key=ranks.__getitem__)
-    usual_ms = median(ms for rank, ms in ranks.items() if rank is not slow)
-    extra_ms = ranks[slow] - usual_ms
-    cost_s = saved_s = extra_ms * len(fit.train) / 1000
-    if not costly(fit, cost_s) or extra_ms < usual_ms / 2:
-        return None
+    if len(_timed_ranks(fit)) < 2:
+        missing = "give a folder with each rank's trace" if fit.is_exact else "no other rank's record has arrived"
+        raise Unknown(fit.facts.faults.get("ranks", missing))
+    if fit.unseen_work:
+        raise Unknown(fit.unseen_work)
+    lag = _lag_in_own_work(fit)
+    if lag is None and fit.facts.on_cuda and not fit.is_exact:
+        lag = _lag_on_the_gpu(fit)
+    return _straggler(fit, lag) if lag else None
+
+
+def _straggler(fit: Evidence, lag: _Lag) -> Offer:
+    slow = lag.rank
+    cost_s = saved_s = _cost_s(fit, lag)
     offers = _offers(slow, ("data.", "loop.", *_ON_THE_CARD))
     offer = max(offers, key=lambda offer: offer.finding.cost_s or 0, default=None)
     cause = offer.finding if offer and costly(fit, 2 * (offer.finding.cost_s or 0)) else None
     if cause and offer and offer.fix:
         saved_s = min(cost_s, slow.workload.wall_s() - slow.workload.after(offer.fix).wall_s())
+    on_the_host = [(one.site, one.host_s) for one in _own_work(slow)]
     finding = Finding(
         "ranks.straggler",
         f"Rank {slow.facts.rank} keeps the other ranks waiting",
-        f"It needs {millis(extra_ms)} more for each step than they do. "
-        + (f"{cause.title}." if cause else "Its forward pass is slower."),
+        f"It needs {millis(lag.extra_ms)} more for each step than they do. "
+        + (f"{cause.title}." if cause else "Its own work on the model takes longer."),
         cause.fix if cause else "Give every rank the same amount of work, such as the same number of tokens in a batch",
-        evidence={"rank": slow.facts.rank, "extra_ms": round(extra_ms, 2), "cause": cause.id if cause else None},
-        location=cause.location if cause else locate([(one.site, one.host_s) for one in _own_work(slow)]),
+        evidence={"rank": slow.facts.rank, "extra_ms": round(lag.extra_ms, 2), "cause": cause.id if cause else None},
+        location=cause.location if cause else locate(on_the_host) if total(on_the_host) > cost_s / 2 else None,
         change=cause.change if cause else {},
         cost_s=cost_s,
     )
@@ -81,4 +146,50 @@ def one_rank_is_slower(fit: Evidence) -> Offer | None:
         fixes.sooner_by(cost_s),
         needs_gain=False,
         replaces=(*_LOOKS_LIKE_WAITING, *told_here),
+    )
+
+
+@rule("ranks.communication")
+def collectives_take_much_of_the_step(fit: Evidence) -> Offer | None:
+    """Without the wait for a rank that is always the slowest, which is a finding of its own."""
+    if not fit.is_exact:
+        if fit.facts.world_size > 1 and fit.facts.on_cuda:
+            raise Unknown(_WAITING_LOOKS_BUSY)
+        return None
+    if fit.facts.device is None:
+        need_steps(fit)
+    all_s, lag = _in_collectives_s(fit), _lag_in_own_work(fit)
+    cost_s = min(all_s, _in_collectives_s(lag.rank)) if lag else all_s
+    if not costly(fit, cost_s):
+        return None
+    if fit.unseen_work:
+        raise Unknown(fit.unseen_work)
+    finding = _communication(fit, cost_s)
+    if not fit.has_steps:
+        return Offer(finding, needs_gain=False)
+    share, on_the_host_s = cost_s / all_s, idle_s(fit.idle.of(Activity.COLLECTIVE))
+    gpu_s = max(fit.workload.train.gpu_s * fit.workload.train.steps, all_s - on_the_host_s)
+    less_on_the_gpu = fixes.with_gpu_time(1 - share * (all_s - on_the_host_s) / gpu_s if gpu_s else 1.0)
+    fix = fixes.together(less_on_the_gpu, fixes.without(Activity.COLLECTIVE, share=share))
+    return Offer(finding, fix, fixes.sooner_by(cost_s), needs_gain=False)
+
+
+def _communication(fit: Evidence, cost_s: float) -> Finding:
+    share_pct, step_ms = 100 * cost_s / fit.judged_s, per_step_ms(fit, cost_s) if len(fit.train) else None
+    each_step = f"{millis(step_ms)} a step, " if step_ms else ""
+    detail = f"Collectives run with no other work beside them for {each_step}{share_pct:.0f}% of the time. "
+    if fit.other_ranks:
+        detail += "That includes the wait for whichever rank comes last to each."
+    else:
+        detail += "That includes any wait for a slower rank, which a folder with each rank's trace would show."
+    fix = ["Do more work for each exchange: use a larger batch, or accumulate gradients under model.no_sync()"]
+    if fit.facts.on_cuda:
+        fix.append("With NCCL_DEBUG=INFO, check that the ranks use NVLink or InfiniBand where the machines have them")
+    return Finding(
+        "ranks.communication",
+        "Exchanges between ranks take much of the step",
+        detail,
+        "\n".join(fix),
+        evidence={"collectives_ms": step_ms, "share_pct": round(share_pct, 1)},
+        cost_s=cost_s,
     )

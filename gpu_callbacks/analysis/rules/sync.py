@@ -34,7 +34,9 @@ def repeated_synchronisation(fit: Evidence) -> Offer | None:
     fix = at_best = fixes.without(Activity.SYNC)
     frees_the_host = can_end_every_wait(fit)
     if frees_the_host:
-        fix = fixes.together(fix, fixes.without_waits([*LAUNCHING, Activity.UNKNOWN]))
+        # What samples missed is mostly launching. What a trace leaves unknown is not, and may need the value.
+        overlapping = LAUNCHING if fit.is_exact else (*LAUNCHING, Activity.UNKNOWN)
+        fix = fixes.together(fix, fixes.without_waits(overlapping))
         at_best = fixes.together(fix, fixes.without_waits(fit.workload.train.serial - {Activity.COPY}))
     cost_s = fit.workload.wall_s() - fit.workload.after(fix).wall_s()
     if not (noticeable(fit, idle_s(calls)) or beyond_the_usual(fit, cost_s)):
