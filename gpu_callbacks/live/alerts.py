@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
-from math import inf
+from math import inf, isclose
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 CHECK_EVERY_S = 0.5
 FIRST_ADVICE_S, FIRST_ADVICE_STEPS = 30.0, 5
 LONGEST_BETWEEN_ADVICE_S = 300.0
+SAME_PACE = 0.1  # the share by which the time of a step may vary
 STUCK_S = 60.0
 RECENT_STEPS = 10_000  # advice is about these, so its cost does not grow with the fit
 MEMORY_ALARM_SHARE = 0.05  # of the card: a rise this large is looked at without waiting for the next advice
@@ -28,7 +29,7 @@ class Alerts:
     def __init__(self, instruments: Instruments) -> None:
         self._instruments = instruments
         self._due_s, self._least_memory_mib = FIRST_ADVICE_S, inf
-        self._verdict = "inconclusive"
+        self._verdict, self._step_s_when_told = "inconclusive", inf
         self._told_of_growth = False
         self._told_of_fetch: float | None = None
         self._has_imports = False
@@ -48,13 +49,18 @@ class Alerts:
     def tick(self) -> float:
         self._tell_if_stuck()
         if self._instruments.timer.counts["train"] >= FIRST_ADVICE_STEPS:
-            due = self._instruments.recording.now() >= self._due_s
+            due = self._instruments.recording.now() >= self._due_s and self._may_have_news()
             if self._memory_has_risen() or due:
                 if self._has_imports:
                     self._advise(due)
                 else:
                     self.awaits_imports = True
         return CHECK_EVERY_S
+
+    def _may_have_news(self) -> bool:
+        """A diagnosis is costly, so it is put off while steps take as long as when the verdict was told."""
+        same_pace = isclose(self._instruments.timer.step_s, self._step_s_when_told, rel_tol=SAME_PACE)
+        return not same_pace or self._instruments.recording.now() >= self._due_s + LONGEST_BETWEEN_ADVICE_S
 
     def _tell_if_stuck(self) -> None:
         since = self._instruments.timer.fetching_since
@@ -82,7 +88,7 @@ class Alerts:
             # A cpu.* cause was given before the first batch, and growth just above.
             told_already = report.verdict.startswith(("cpu.", "memory.growth"))
             if report.verdict not in (self._verdict, "inconclusive") and not told_already:
-                self._verdict = report.verdict
+                self._verdict, self._step_s_when_told = report.verdict, self._instruments.timer.step_s
                 say(f"\n{early_text(report, report.verdict)}")
 
     def _recent(self) -> RunData:

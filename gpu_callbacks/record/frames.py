@@ -8,23 +8,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from gpu_callbacks.model.epochs import Arrays
 from gpu_callbacks.model.facts import NVML_LAG_S, Fit
-from gpu_callbacks.model.tables import MAYBE_INT, SAMPLE_COLUMNS, STEP_COLUMNS, TEXT, Floats, mean_over, table
+from gpu_callbacks.model.tables import MAYBE_INT, SAMPLE_COLUMNS, STEP_COLUMNS, TEXT, Floats, mean_over
 
 Columns = dict[str, Floats]
 CLOCKS_AGREE_S = 0.001  # a fine CPU clock never runs this far ahead of the wall clock
 _SAMPLED = ("gpu_util_pct", "mem_used_mib", "mem_total_mib", "cpu_pct", "loader_cpu_pct", "loader_runqueue_pct")
 
 
-def sample_frame(fit: Fit, raw: Columns) -> pd.DataFrame:
+def sample_arrays(fit: Fit, raw: Columns) -> Arrays:
     values = {name: column.round(3) for name, column in raw.items()}
-    return _frame(SAMPLE_COLUMNS, {**values, "fit": fit.fit, "rank": fit.rank}, len(raw["time_s"]))
+    return _arrays(SAMPLE_COLUMNS, {**values, "fit": fit.fit, "rank": fit.rank}, len(raw["time_s"]))
 
 
-def step_frame(fit: Fit, raw: Columns, on_gpu: Columns, samples: Columns, reach_s: float) -> pd.DataFrame:
+def step_arrays(fit: Fit, raw: Columns, on_gpu: Columns, samples: Columns, reach_s: float) -> Arrays:
     """`on_gpu` lacks the steps that the GPU has not finished. A step takes no sample over `reach_s` after it."""
     if not (count := len(raw["time_s"])):
-        return table(STEP_COLUMNS)
+        return _arrays(STEP_COLUMNS, dict.fromkeys(STEP_COLUMNS), 0)
     gap_ms, step_ms = (np.append(times, np.full(count - len(times), nan)) for times in on_gpu.values())
     numbers = {
         **raw,
@@ -44,13 +45,13 @@ def step_frame(fit: Fit, raw: Columns, on_gpu: Columns, samples: Columns, reach_
     values = {
         **{name: column.round(4) for name, column in numbers.items() if name in STEP_COLUMNS},
         "stage": np.array(["train", "valid"], object)[raw["valid"].astype(int)],
-        "timestamp": np.datetime_as_string(ended, timezone="UTC"),
+        "timestamp": np.datetime_as_string(ended, timezone="UTC").astype(object),
         "fit": fit.fit,
         "rank": fit.rank,
         "device": fit.device,
         "cores": fit.machine.cores,
     }
-    return _frame(STEP_COLUMNS, values, count)
+    return _arrays(STEP_COLUMNS, values, count)
 
 
 def _share_of_fetch(raw: Columns, name: str) -> Floats:
@@ -73,17 +74,25 @@ def _sampled(raw: Columns, samples: Columns, reach_s: float) -> Columns:
     return found
 
 
-def _frame(kinds: dict[str, str], values: dict[str, Any], count: int) -> pd.DataFrame:
+def _arrays(kinds: dict[str, str], values: dict[str, Any], count: int) -> Arrays:
+    """A value that is no array holds for every row."""
+    return {
+        name: values[name] if isinstance(values[name], np.ndarray) else _repeated(values[name], kind, count)
+        for name, kind in kinds.items()
+    }
+
+
+def as_frame(kinds: dict[str, str], arrays: Arrays) -> pd.DataFrame:
     """What `table` would give. Each column gets its type in NumPy, which takes a tenth of the time."""
-    index = pd.RangeIndex(count)
+    index = pd.RangeIndex(len(arrays["fit"]))
     columns: dict[str, Any] = {}
     for name, kind in kinds.items():
-        column = values[name] if isinstance(values[name], np.ndarray) else _repeated(values[name], kind, count)
+        column = arrays[name]
         if kind == MAYBE_INT:
             unknown = np.isnan(column)
             columns[name] = pd.arrays.IntegerArray(np.where(unknown, 0, column).astype(np.int64), unknown)
         elif kind == TEXT:
-            columns[name] = pd.Series(column.astype(object, copy=False), index, dtype=object)
+            columns[name] = pd.Series(column, index, dtype=object)
         else:
             columns[name] = column.astype(kind, copy=False)
     return pd.DataFrame(columns, index)

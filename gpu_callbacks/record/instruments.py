@@ -29,7 +29,8 @@ from gpu_callbacks.record.steps import Pass, StepTimer
 from gpu_callbacks.record.tally import Tally, make_site
 from gpu_callbacks.record.workers import Workers
 
-SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.2, 0.5
+SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.2, 0.7
+INTERVAL_PER_S = 1 / 25
 _KEPT_OVER_PASSES = ("batch_mib", "batch_dtype", "batch_pinned", "batch_gpu_mib", "shutdown_s", "queued_s")
 
 
@@ -142,7 +143,7 @@ class Instruments:
         now = self.recording.now()
         for reading in readings or [{}]:
             self.recording.add_sample({"time_s": now, **host, **reading})
-        interval = self._interval or min(LONGEST_INTERVAL_S, max(SHORTEST_INTERVAL_S, now / 100))
+        interval = self._interval or min(LONGEST_INTERVAL_S, max(SHORTEST_INTERVAL_S, now * INTERVAL_PER_S))
         return max(interval - (now - began), interval / 2)
 
     def waiting_at(self) -> Site:

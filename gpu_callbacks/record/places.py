@@ -16,6 +16,7 @@ from gpu_callbacks.record.snapshot import Frame
 
 MOST_LINES = 6  # of the user's, from the innermost
 INNERMOST_KEPT = 6  # library functions; beyond these, only where the stack enters and leaves each package
+MOST_STACKS_KEPT = 500
 _STDLIB = os.path.normcase(sysconfig.get_path("stdlib") + os.sep)
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 _WRAPPERS = ("__torch_function__", "handle_torch_function", "_wrapped_call_impl", "decorate_context")
@@ -57,6 +58,8 @@ class StackReader:
         self._callbacks, self._user_file = callbacks or {}, user_file
         self._functions: dict[int, _Function] = {}
         self._user_lines: dict[tuple[int, int], UserLine] = {}
+        # Each stack's place, and its code, which is kept so that the ids in the key stay its own.
+        self._places: dict[tuple[tuple[int, int], ...], tuple[Place, list[CodeType]]] = {}
         self._calls: dict[tuple[int, int], str] = {}
         self._loop_stack: list[CodeType] = []
         self._loop_lines: dict[int, set[int]] = {}
@@ -71,10 +74,18 @@ class StackReader:
         for code, offset, scope in stack:
             if self._function(code, scope).is_users:
                 self._loop_lines[id(code)] = {*self._loop_lines.get(id(code), ()), line_at(code, offset)}
-        self._user_lines = {}
+        self._user_lines, self._places = {}, {}
 
     def read(self, stack: list[Frame]) -> Place:
         """`stack` has the innermost frame first."""
+        known, key = self._places, tuple([(id(code), offset) for code, offset, _ in stack])
+        if not (found := known.get(key)):
+            if len(known) >= MOST_STACKS_KEPT:
+                known.clear()
+            found = known[key] = self._condense(stack), [code for code, _, _ in stack]
+        return found[0]
+
+    def _condense(self, stack: list[Frame]) -> Place:
         frames = [frame for frame in self._within_the_loop(stack) if frame[0].co_name not in _WRAPPERS]
         lines: list[UserLine] = []
         above: list[str] = []

@@ -17,6 +17,7 @@ from gpu_callbacks.model.facts import Fit
 if TYPE_CHECKING:
     import pandas as pd
 
+    from gpu_callbacks.model.epochs import Arrays
     from gpu_callbacks.model.tables import Floats, RunData
 
 STEP_FIELDS = (
@@ -110,16 +111,28 @@ class Recording:
 
         return RunData([self.fit], self.steps(), self.samples())
 
-    def samples(self, start: int = 0, stop: int | None = None) -> pd.DataFrame:
-        from gpu_callbacks.record.frames import sample_frame
+    def samples(self, start: int = 0) -> pd.DataFrame:
+        from gpu_callbacks.model.tables import SAMPLE_COLUMNS
+        from gpu_callbacks.record.frames import as_frame
 
-        return sample_frame(self.fit, _columns(self.sample_rows, SAMPLE_FIELDS, start, stop))
+        return as_frame(SAMPLE_COLUMNS, self.sample_arrays(start))
 
     def steps(self, start: int = 0, stop: int | None = None) -> pd.DataFrame:
-        from gpu_callbacks.record.frames import step_frame
+        from gpu_callbacks.model.tables import STEP_COLUMNS
+        from gpu_callbacks.record.frames import as_frame
+
+        return as_frame(STEP_COLUMNS, self.step_arrays(start, stop))
+
+    def sample_arrays(self, start: int = 0, stop: int | None = None) -> Arrays:
+        from gpu_callbacks.record.frames import sample_arrays
+
+        return sample_arrays(self.fit, _columns(self.sample_rows, SAMPLE_FIELDS, start, stop))
+
+    def step_arrays(self, start: int = 0, stop: int | None = None) -> Arrays:
+        from gpu_callbacks.record.frames import step_arrays
 
         raw = _columns(self.step_rows, STEP_FIELDS, start, stop)
         count = len(raw["time_s"])
         on_gpu = _columns(self.gpu_times, ("gap_ms", "step_ms"), start, start + count)
         began_s = raw["time_s"][0] - raw["fetch_s"][0] - raw["host_s"][0] - raw["other_s"][0] if count else inf
-        return step_frame(self.fit, raw, on_gpu, self.own_samples(began_s - OLDEST_SAMPLE_S), SETTLED_AFTER_S)
+        return step_arrays(self.fit, raw, on_gpu, self.own_samples(began_s - OLDEST_SAMPLE_S), SETTLED_AFTER_S)

@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 # A sampler runs only when it gets the GIL. At Python's usual 5 ms it would blame the calls that release it.
 SWITCH_INTERVAL_S = 0.0002
 LEAD_S = 0.006  # the interval is lowered this long before a sample, since lowering it needs the GIL too
-SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.008, 0.2
-PERIOD_PER_S = 1 / 400  # samples are frequent at first, so that a short fit is understood, and then rare
+# Samples are frequent in the first seconds of training, so that a short fit is understood, and then grow rare.
+SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.008, 0.4
+FREQUENT_FOR_S, PERIOD_PER_S = 3.0, 1 / 100
 # Handing the GIL over costs a host-bound loop about half a millisecond, so a loop of tiny steps is sampled less.
 TINY_STEP_S, TINY_PERIOD_S = 0.004, 0.04
 HELD_S = 0.001  # a sample that is this late was kept waiting by one long call
@@ -38,7 +39,7 @@ class StackSampler:
         self._timer, self._recording, self._tally, self._reader, self._top = timer, recording, tally, reader, top
         self._thread = threading.get_ident()
         self._random = random.Random()  # never the global generator, which the user may have seeded
-        self._born = self._counted_to = self._due = perf_counter()
+        self._training_since = self._counted_to = self._due = perf_counter()
         self._usual_interval: float | None = None
         self._probe = CallProbe()
         self._queue: GpuQueue | None = None
@@ -72,7 +73,7 @@ class StackSampler:
         if (now := perf_counter()) >= self._due:
             self._sample(now)
         wait_s = self._due - perf_counter()
-        if wait_s > LEAD_S:
+        if wait_s > 2 * LEAD_S:  # for less, restoring the interval is not worth waking up once more
             self.restore()
             return wait_s - LEAD_S
         if self._usual_interval is None:
@@ -90,13 +91,14 @@ class StackSampler:
         held = now - self._due > HELD_S
         seconds = self._take_due_time(now)
         if not self._timer.counts["train"]:  # the first training step, and all before it, is start-up
+            self._training_since = now
             return
         stack, gpu_busy = stack_of(self._thread), self._queue.is_busy() if self._queue else None
         if not stack:
             return
         in_backward = stack[0][0].co_name in _BACKWARD and str(stack[0][2].get("__name__")).startswith("torch.autograd")
-        sighting = Sighting(stage, phase, self._reader.read(_on_autograds_thread() + stack if in_backward else stack))
-        sighting = sighting._replace(gpu_busy=gpu_busy)
+        place = self._reader.read(_on_autograds_thread() + stack if in_backward else stack)
+        sighting = Sighting(stage, phase, place, gpu_busy)
         if not (in_backward or held) and self._worth_a_look(sighting):
             self._look_again(sighting, stack[0])
         self._add(sighting, Total(seconds, seconds if held else 0.0, row, row, steps=1), row)
@@ -104,7 +106,8 @@ class StackSampler:
 
     def _take_due_time(self, now: float) -> float:
         """A call that holds the GIL makes us late, and every sample that fell due meanwhile belongs to it."""
-        period = min(LONGEST_PERIOD_S, max(SHORTEST_PERIOD_S, (now - self._born) * PERIOD_PER_S))
+        period = (now - self._training_since - FREQUENT_FOR_S) * PERIOD_PER_S
+        period = min(LONGEST_PERIOD_S, max(SHORTEST_PERIOD_S, period))
         if self._timer.step_s < TINY_STEP_S:
             period = max(period, TINY_PERIOD_S)
         counted_from = self._counted_to
@@ -139,13 +142,15 @@ class StackSampler:
     def _placed(self, row: int, seen: Totals) -> Totals:
         """What was seen before and in this row's step, with the stage of that step, or as the end if none came."""
         placed: Totals = {}
-        for sighting, total in seen.copy().items():
-            if row >= self._recording.step_count:
+        if row >= self._recording.step_count:
+            for sighting, total in seen.copy().items():
                 add_to(placed, sighting._replace(phase="end"), total)
-                continue
-            stage = "valid" if self._cell(row, "valid") else "train"
-            turn = self._cell(row, "batch") == 0 or self._cell(row, "valid") != self._cell(row - 1, "valid")
-            add_to(placed, sighting._replace(stage=stage, between_epochs=turn and sighting.phase != "step"), total)
+            return placed
+        valid = self._cell(row, "valid")
+        turn = self._cell(row, "batch") == 0 or valid != self._cell(row - 1, "valid")
+        for (_, phase, place, gpu_busy, _), total in seen.copy().items():
+            sighting = Sighting("valid" if valid else "train", phase, place, gpu_busy, turn and phase != "step")
+            add_to(placed, sighting, total)
         return placed
 
     def _cell(self, row: int, field: str) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpu_callbacks.model.facts import Line, Site
@@ -27,27 +27,29 @@ class Sighting(NamedTuple):
         return self.place.below[-1:] or self.place.lines[:1], self.place.call, self.gpu_busy
 
 
-@dataclass(frozen=True)
-class Total:
+class Total(NamedTuple):
     seconds: float
     held_s: float = 0.0
     first_step: int | None = None
     last_step: int | None = None
     steps: int = 0
 
-    def __add__(self, other: Total) -> Total:
+    def plus(self, other: Total) -> Total:
         rows = [row for row in (self.first_step, self.last_step, other.first_step, other.last_step) if row is not None]
-        same_step = other.first_step is not None and other.first_step == self.last_step
-        steps = self.steps + other.steps - int(same_step)
-        seconds, held_s = self.seconds + other.seconds, self.held_s + other.held_s
-        return Total(seconds, held_s, min(rows, default=None), max(rows, default=None), steps)
+        seconds, held_s, steps = self.seconds + other.seconds, self.held_s + other.held_s, self.steps + other.steps
+        if not rows:
+            return Total(seconds, held_s)
+        if other.first_step == self.last_step:
+            steps -= 1
+        return Total(seconds, held_s, min(rows), max(rows), steps)
 
 
 Totals = dict[Sighting, Total]
 
 
 def add_to(totals: Totals, sighting: Sighting, total: Total) -> None:
-    totals[sighting] = totals[sighting] + total if sighting in totals else total
+    earlier = totals.get(sighting)
+    totals[sighting] = earlier.plus(total) if earlier else total
 
 
 class Tally:

@@ -31,7 +31,8 @@ from gpu_callbacks.record.tally import Sighting, Tally, Total
 
 REPORT_EVERY_S = 0.2
 # Rarer than the training thread's samples, since those of all workers add up.
-SHORTEST_PERIOD_S, LONGEST_PERIOD_S, PERIOD_PER_S = 0.01, 0.5, 1 / 100
+SHORTEST_PERIOD_S, LONGEST_PERIOD_S, PERIOD_PER_S = 0.01, 0.5, 1 / 50
+FREQUENT_FOR_S = 1.0
 ENOUGH_FETCHING_S = 0.05  # to give shares of
 _FETCHING, _AWAITING_WORK = "torch.utils.data._utils.fetch", "multiprocessing.queues"
 
@@ -155,7 +156,7 @@ def start_in_worker(folder: str, stage: str, user_file: str | None, started: flo
 
 class _WorkerSampler:
     def __init__(self, path: Path, stage: str, user_file: str | None, started: float) -> None:
-        self._path, self._stage, self._started = path, stage, started
+        self._path, self._folder, self._stage, self._started = path, str(path.parent), stage, started
         self._reader, self._thread = StackReader(user_file=user_file), threading.get_ident()
         self._times = [0.0, 0.0, 0.0]
         self._places: dict[Place, float] = {}
@@ -185,10 +186,14 @@ class _WorkerSampler:
         jitter, before, was_fetching = random.Random(), clocks(), True
         reported = before[0]
         while True:
-            period_s = min(LONGEST_PERIOD_S, max(SHORTEST_PERIOD_S, (time.time() - self._started) * PERIOD_PER_S))
+            period_s = (time.time() - self._started - FREQUENT_FOR_S) * PERIOD_PER_S
+            period_s = min(LONGEST_PERIOD_S, max(SHORTEST_PERIOD_S, period_s))
             time.sleep(period_s * jitter.uniform(0.5, 1.5))
-            place, now = self._reader.read(stack_of(self._thread)), clocks()
-            if fetching := any(name.startswith(_FETCHING) for name in place.above or place.below):
+            stack = stack_of(self._thread)
+            fetching = any(scope.get("__name__") == _FETCHING for _, _, scope in stack)
+            now = clocks() if fetching else (time.perf_counter(), 0.0, 0.0)
+            if fetching:
+                place = self._reader.read(stack)
                 self._places[place] = self._places.get(place, 0) + now[0] - before[0]
             if fetching and was_fetching:
                 self._times = [total + end - start for total, end, start in zip(self._times, now, before, strict=True)]
@@ -200,7 +205,7 @@ class _WorkerSampler:
     def _report(self, last: bool) -> None:
         times, places, self._times, self._places = self._times, self._places, [0.0, 0.0, 0.0], {}
         start_s, self._start_s = self._start_s, None
-        if places or start_s or last or not self._path.parent.exists():
+        if places or start_s or last or not os.path.exists(self._folder):
             line = json.dumps([self._stage, times, list(places.items()), start_s, last])
             with self._path.open("a") as file:
                 file.write(line + "\n")

@@ -17,7 +17,7 @@ from gpu_callbacks.model.tables import MAYBE_INT, STEP_COLUMNS, TEXT, RunData
 from gpu_callbacks.storage import details
 from gpu_callbacks.storage.facts import FactsSchedule
 from gpu_callbacks.storage.files import locked, replacing
-from gpu_callbacks.storage.growing import GrowingTable, header_line, write_rows
+from gpu_callbacks.storage.growing import GrowingTable, Part, header_line, write_rows
 from gpu_callbacks.storage.manifest import refuse_part_of_a_folder
 
 # A short number comes last, since a cut line is told from a whole one by its last cell.
@@ -34,7 +34,7 @@ class FlatWriter:
         self._prepared = False
         self._number: int | None = None
 
-    def append(self, part: RunData, *, last: bool = False) -> None:
+    def append(self, part: Part, *, last: bool = False) -> None:
         if not self._prepared:
             refuse_part_of_a_folder(self._table.path)
             self._table.path.parent.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.tables import EPOCH_COLUMNS, SAMPLE_COLUMNS, STEP_COLUMNS, RunData
 from gpu_callbacks.storage.facts import FactsSchedule
 from gpu_callbacks.storage.files import locked, refusal
-from gpu_callbacks.storage.growing import GrowingTable
+from gpu_callbacks.storage.growing import GrowingTable, Part
 from gpu_callbacks.storage.manifest import EPOCHS, MANIFEST, SAMPLES, STEPS, FitAndRank, Manifest
 
 
@@ -49,7 +49,7 @@ class FolderWriter:
         self._schedules: defaultdict[FitAndRank, FactsSchedule] = defaultdict(FactsSchedule)
         self._number: int | None = None
 
-    def append(self, part: RunData) -> None:
+    def append(self, part: Part) -> None:
         """Store the facts and the new rows of this writer's one fit."""
         with self._opened() as manifest:
             if self._number is None:
@@ -106,7 +106,7 @@ class FolderWriter:
         listed = 1 + max((number for number, _ in manifest.entries), default=-1)
         return max(listed, *(table.next_number() for table in self._tables))
 
-    def _store(self, placed: list[_Placed], data: RunData, manifest: Manifest) -> None:
+    def _store(self, placed: list[_Placed], data: Part, manifest: Manifest) -> None:
         """Rows never precede their fit's entry, and a fit is never called finished before its rows."""
         new = [one.as_stored(finished=False) for one in placed if one.key not in manifest.entries]
         manifest = manifest.write_with(self._manifest_path, new)
@@ -118,7 +118,7 @@ class FolderWriter:
                 changed.append(one.as_stored(finished=one.fit.finished))
         manifest.write_with(self._manifest_path, changed)
 
-    def _add_rows(self, one: _Placed, data: RunData) -> None:
+    def _add_rows(self, one: _Placed, data: Part) -> None:
         steps, samples = data.arrays(one.fit)
         self._steps.add(one.key, steps)
         self._samples.add(one.key, samples)

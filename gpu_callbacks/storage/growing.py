@@ -10,13 +10,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from math import isfinite
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from gpu_callbacks.model.epochs import Arrays
+from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.tables import FLOAT, TEXT
 from gpu_callbacks.storage.cells import escaped, looks_cut
 from gpu_callbacks.storage.files import FileCache, refusal, sync
@@ -27,6 +28,16 @@ _BLOCK_ROWS = 10_000
 _FEW_ROWS = 200
 _REMEMBERED_BYTES = 512
 _ELSEWHERE = "so nothing was added: write to another path"
+
+
+class Part(Protocol):
+    """Fits, each with some of its rows. A `RunData` is one."""
+
+    @property
+    def fits(self) -> list[Fit]: ...
+
+    def arrays(self, fit: Fit) -> tuple[Arrays, Arrays]:
+        """The steps and the samples."""
 
 
 def header_line(columns: Mapping[str, str]) -> bytes:

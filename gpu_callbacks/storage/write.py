@@ -14,12 +14,13 @@ from gpu_callbacks.storage.files import open_text, refusal
 from gpu_callbacks.storage.flat import FlatWriter, replace_flat
 from gpu_callbacks.storage.flat_reader import flat_layout, read_flat
 from gpu_callbacks.storage.folder import FolderWriter
+from gpu_callbacks.storage.growing import Part
 from gpu_callbacks.storage.manifest import refuse_part_of_a_folder
 from gpu_callbacks.storage.sheet import open_sheet
 
 
 class Writer(Protocol):
-    def append(self, part: RunData) -> None:
+    def append(self, part: Part) -> None:
         """Store the fit's current facts and its new rows. Raises OSError or InputError; do not call again then."""
 
 
