@@ -191,6 +191,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=100)
     parser.add_argument("--only", nargs="+", choices=list(LIMITS), default=list(LIMITS))
+    parser.add_argument(
+        "--without", nargs="+", default=[], choices=["floor", "DeviceStatsMonitor"], help="to save time"
+    )
     parser.add_argument("--out", type=Path)
     parser.add_argument("--traceml", metavar="COMMAND", help="the traceml command, from traceml-ai==0.5.0")
     parser.add_argument("--alone", help=argparse.SUPPRESS)
@@ -201,7 +204,11 @@ def main():
     if options.alone:
         time_alone(options.alone, options.turns)
         return 0
-    results = {name: take_turns(*case, options.turns) for name, case in cases().items() if name in options.only}
+    results = {}
+    for case, (fit, model, makers) in cases().items():
+        if case in options.only:
+            chosen = {name: make for name, make in makers.items() if name not in options.without}
+            results[case] = take_turns(fit, model, chosen, options.turns)
     if options.traceml:
         results.setdefault("lightning", {})["TraceML"] = traceml_apart(options.traceml, options.turns)
     print(f"On {torch.cuda.get_device_name()}, {options.turns} turns")

@@ -19,6 +19,7 @@ from gpu_callbacks.model.report import Diagnosis, Finding, GpuUse, NotChecked, P
 from gpu_callbacks.model.tables import RunData
 
 WORTH_A_NOTE = 1.1  # a plan that gains this much is shown even in a healthy report
+BUSY_THREADS_PCT = 20  # other Python threads that compute this much slow the training thread down
 NEVER_THE_VERDICT = ("gpu.fp32", "gpu.unused", "memory.cached")
 _MODEL_IS_OFF = "Our model of this fit does not match its measured time, so no gain is predicted"
 _NOT_RECORDED = "this kind of file has no memory, clocks, other processes or frozen layers"
@@ -143,7 +144,9 @@ def _with_gains(fit: Evidence, offer: Offer) -> Finding:
     finding = offer.finding
     if offer.fix:
         speedup = fit.workload.speedup(offer.fix)
-        limit = max(speedup, fit.workload.speedup(offer.at_best)) if offer.at_best else None
+        # A fix may also end the work of another thread, which slows everything down by an unknown amount.
+        has_limit = (fit.loader().other_threads_pct or 0) < BUSY_THREADS_PCT
+        limit = max(speedup, fit.workload.speedup(offer.at_best)) if offer.at_best and has_limit else None
         finding = replace(finding, speedup=known(speedup, 2), speedup_limit=known(limit, 2))
     evidence = {name: one.item() if isinstance(one, np.generic) else one for name, one in finding.evidence.items()}
     return replace(finding, evidence=evidence, cost_s=known(finding.cost_s, 6 if fit.is_exact else 3))

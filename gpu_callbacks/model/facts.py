@@ -94,6 +94,8 @@ class Loader:
     worker_batch_ms: float | None = None  # what one worker takes to fetch one batch
     worker_start_ms: float | None = None  # from the creation of a worker to its first fetch
     queued_s: float | None = None  # beside workers: how long the training thread queued for a core within its fetches
+    other_threads_pct: float | None = None  # of the time in slow fetches, that in which other Python threads computed
+    busiest_thread: str | None = None  # of those
     shutdown_s: float = 0.0  # waiting to learn that a pass has no more batches
 
 

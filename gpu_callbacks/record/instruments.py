@@ -158,6 +158,8 @@ class Instruments:
         fit.wall_s, fit.sites = round(self.recording.now(), 4), self.stacks.sites()
         fit.copies = self.stacks.copies()
         self._datasets.fill(fit.loaders)
+        if "train" in fit.loaders:
+            self.timer.other_threads.fill(fit.loaders["train"])
         fit.model.anomaly_mode = self.stacks.saw_anomaly_mode
         # Autocast is thread-local and over before our hooks run, so any mention of it counts.
         mentions = ("autocast" in "".join(linecache.getlines(file)) for file in self._reader.user_files.copy())

@@ -15,11 +15,12 @@ from gpu_callbacks.record.device import SHORT_STEP_S, GpuClock, Memory, Peaks, a
 from gpu_callbacks.record.padding import PaddingSampler
 from gpu_callbacks.record.recording import GPU_TIMING, MOST_ROWS_IN_DOUBT, Recording
 from gpu_callbacks.record.schedstat import RunQueue
+from gpu_callbacks.record.threads import OtherThreads
 
 # Between readings of memory and of finished events. They cost more than all else here, so they grow rarer while the
 # allocated memory stays the same.
 SHORTEST_READ_PERIOD_S, LONGEST_READ_PERIOD_S = 0.02, 0.25
-SHORT_FETCH_S = 0.001  # after a fetch this short, reading the run queue is not worth its cost
+SHORT_FETCH_S = 0.001  # after a fetch this short, the run queue and other threads are not worth reading
 STEPS_IN_MEAN = 8
 
 
@@ -51,6 +52,8 @@ class StepTimer:
         # A step's wait for data may come in pieces: `iter()`, a fetch that failed, a batch from each of two loaders.
         self._fetch_s = self._fetch_cpu_s = self._fetch_queued_s = 0.0
         self._cpu_mark = self._queued_mark = self._last_fetch_s = nan
+        self._watches_threads = False
+        self.other_threads = OtherThreads()
         self.padding = PaddingSampler(self._fit)
         self.counts = {"train": 0, "valid": 0}
         self.step_s = 0.0  # a running mean
@@ -84,12 +87,18 @@ class StepTimer:
             self._cpu_mark = thread_time()
             is_short = self._last_fetch_s < SHORT_FETCH_S and current.batch
             self._queued_mark = nan if is_short else self._runqueue.seconds()
+            self._watches_threads = not is_short and current.stage == "train" and self.counts["train"] > 0
+            if self._watches_threads:
+                self.other_threads.fetch_began()
 
     def fetch_paused(self) -> None:
         if self.fetching_since is not None:
-            self._fetch_s += perf_counter() - self.fetching_since
+            seconds = perf_counter() - self.fetching_since
+            self._fetch_s += seconds
             self._fetch_cpu_s += thread_time() - self._cpu_mark
             self._fetch_queued_s += nan if isnan(self._queued_mark) else self._runqueue.seconds() - self._queued_mark
+            if self._watches_threads:
+                self.other_threads.fetch_ended(seconds)
             self.fetching_since, self.phase = None, "between"
 
     def step_began(self, current: Pass, batch: Any) -> None:

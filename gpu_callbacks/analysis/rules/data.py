@@ -21,6 +21,8 @@ from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import count, millis
 
 QUEUED_SHARE = 0.25  # of its fetching time: a loader that queues this long for a core is short of them
+COMPUTING_SHARE = 0.25  # a loader that computes this much is slow by its own work, whatever other threads add
+GIL_SHARE = 0.2  # other threads that compute for this much of a fetch are worth naming
 COLD_FACTOR = 2  # a first epoch that waits this much longer read from a cold cache
 FAR_MORE = 1.25  # a cure that gains this much more than workers comes before them
 WORTH_A_SETTING = 1.1  # a smaller predicted gain is within the model's error, unless it is most of what can be had
@@ -217,6 +219,8 @@ def _kind(fit: Evidence, part: _Part, shares: tuple[float, float] | None, settin
     fetchers = max(1, fit.loader().num_workers or 0) if part is _DATASET else 1
     # Time that a cgroup's quota takes away shows neither as computing nor as queueing. gVisor shows no queueing at all.
     may_lack_cores = fit.cores is not None and fetchers * cpu >= fit.cores / 2
+    if cpu + queued < 0.5 <= cpu + queued + _gil_share(fit, part):
+        return "data.cpu-bound" if cpu >= COMPUTING_SHARE else "data.slow"
     if cpu + queued < 0.5 and not (may_lack_cores and full):
         is_unclear = part is _HANDOVER or (may_lack_cores and full is None) or _may_wait_for_pinning(fit, part)
         return "data.slow" if is_unclear else "data.io-bound"
@@ -225,6 +229,12 @@ def _kind(fit: Evidence, part: _Part, shares: tuple[float, float] | None, settin
     if part is _DATASET:
         return "data.no-cores" if crowded or (not setting and no_core_left) else "data.cpu-bound"
     return "data.no-cores" if crowded and part is not _SAMPLER else "data.cpu-bound"
+
+
+def _gil_share(fit: Evidence, part: _Part) -> float:
+    """Of this part's time, the most that it can have waited for another thread of the training process."""
+    in_workers = part is _DATASET and fit.loader().num_workers
+    return 0.0 if in_workers else (fit.loader().other_threads_pct or 0) / 100
 
 
 def _may_wait_for_pinning(fit: Evidence, part: _Part) -> bool:
@@ -322,6 +332,9 @@ def _detail(fit: Evidence, slow: _SlowLoader, waited: list[Charge]) -> list[str]
     elif part is _DATASET:
         workers = count(number, "worker") if (number := fit.loader().num_workers) else "no workers"
         sentences.append(f"The loader has {workers}, and computes {100 * shares[0]:.0f}% of its time.")
+    if (gil_share := _gil_share(fit, part)) >= GIL_SHARE:
+        thread = f"The thread {fit.loader().busiest_thread} computes for {100 * gil_share:.0f}% of that time"
+        sentences.append(f"{thread}, and may hold the loader up: only one thread runs Python at a time.")
     if culprit.library and not culprit.location:
         sentences.append(f"Most of the time is in {culprit.library}.")
     if not mostly_per_epoch(waited):

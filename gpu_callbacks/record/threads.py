@@ -1,0 +1,70 @@
+"""How much the program's other Python threads compute while the training thread fetches a batch.
+
+A thread that waits for the GIL is asleep, just like one that waits for a disk. What tells of it is that another
+thread computes meanwhile.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+import time
+from collections import defaultdict
+from contextlib import suppress
+
+from gpu_callbacks.model.facts import Loader
+
+MOST_NAMES = 100
+SMALLEST_PCT = 5
+ENOUGH_FETCHING_S = 0.1
+# Our own threads, a DataLoader's, and those that Python did not start, such as autograd's.
+_NOT_THE_PROGRAMS = re.compile("^gpudiag|^QueueFeederThread|_pin_memory_loop|^Dummy-")
+
+
+class OtherThreads:
+    """Call `fetch_began` and `fetch_ended` on the training thread. It sees nothing except on Linux."""
+
+    def __init__(self) -> None:
+        self._before: dict[threading.Thread, float] = {}
+        self._computed_s: defaultdict[str, float] = defaultdict(float)
+        self._fetched_s = 0.0
+
+    def fetch_began(self) -> None:
+        self._before = _cpu_seconds()
+
+    def fetch_ended(self, seconds: float) -> None:
+        before, self._before = self._before, {}
+        self._fetched_s += seconds
+        for thread, cpu_s in _cpu_seconds().items():
+            computed_s = cpu_s - before.get(thread, 0.0)
+            if computed_s > 0 and len(self._computed_s) < MOST_NAMES:
+                self._computed_s[_name(thread)] += computed_s
+
+    def fill(self, loader: Loader) -> None:
+        computed_s = self._computed_s.copy()
+        if self._fetched_s < ENOUGH_FETCHING_S:
+            return
+        if (pct := 100 * sum(computed_s.values()) / self._fetched_s) >= SMALLEST_PCT:
+            loader.other_threads_pct = round(min(pct, 100), 1)
+            loader.busiest_thread = max(computed_s, key=computed_s.__getitem__)
+
+
+def _cpu_seconds() -> dict[threading.Thread, float]:
+    found, own = {}, threading.current_thread()
+    for thread in threading.enumerate() if sys.platform == "linux" else ():
+        if thread is not own and thread.native_id and not _NOT_THE_PROGRAMS.search(thread.name):
+            with suppress(OSError):  # it has just ended
+                found[thread] = time.clock_gettime(_clock_of(thread.native_id))
+    return found
+
+
+def _clock_of(native_id: int) -> int:
+    """Linux's id for a thread's CPU clock. `pthread_getcpuclockid` gives the same, but may crash if the thread ends."""
+    return ~native_id << 3 | 6
+
+
+def _name(thread: threading.Thread) -> str:
+    """Its class if it has one of its own. The threads of a pool get one name."""
+    kind = type(thread)
+    return re.sub(r"[-_]\d+", "", thread.name) if kind is threading.Thread else f"{kind.__module__}.{kind.__name__}"
