@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 RESULTS ?= gpu-results
 OLDEST = torch==2.5.0 torchvision==0.20.0 fastai==2.7.18 lightning==2.2.0 pytorch-lightning==2.2.0 pandas==2.0.0 \
-	numpy==1.24.0 matplotlib==3.7.0 imagesize==1.4.1 jinja2==3.1.0 packaging==23.0 psutil==5.9.0 nvidia-ml-py==12.535.133
+	numpy==1.24.0 matplotlib==3.7.0 imagesize==1.4.1 jinja2==3.1.0 packaging==23.0 psutil==5.9.0 nvidia-ml-py==12.535.133 \
+	transformers==4.46.1 accelerate==1.1.0 filelock==3.30.0 msgspec==0.18.5
 
 .PHONY: demo test lint test-gpu test-oldest scoreboard cost scale
 
