@@ -84,7 +84,10 @@ def names(work, where):
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    from transformers import BertTokenizer, BertTokenizerLegacy
+    import transformers
+    from transformers import BertTokenizerFast
+
+    in_python = getattr(transformers, "BertTokenizerLegacy", transformers.BertTokenizer)  # renamed in release 5
 
     folder = tmp_path_factory.mktemp("remedies")
     (folder / "photos/cats").mkdir(parents=True)
@@ -100,7 +103,7 @@ def files(tmp_path_factory):
         np.save(folder / f"{number}.npy", np.arange(6) * number)
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat", "a", "dog"]
     (folder / "vocab.txt").write_text("\n".join(words))
-    tokenizer = BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    tokenizer = BertTokenizerFast(str(folder / "vocab.txt"))
     tokenizer.save_pretrained(folder / "tokenizer")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, pytest.MonkeyPatch.context() as patch:
@@ -112,7 +115,7 @@ def files(tmp_path_factory):
             jpeg=str(folder / "photos/cats/0.JPG"),
             table=table,
             tokenizer=tokenizer,
-            python_tokenizer=BertTokenizerLegacy(str(folder / "vocab.txt")),
+            python_tokenizer=in_python(str(folder / "vocab.txt")),
             url=f"http://127.0.0.1:{server.server_port}/table.csv",
         )
         server.shutdown()
