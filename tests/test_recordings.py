@@ -1,10 +1,14 @@
 """The rules on fits that were recorded once on the simulator. `keep_recordings.py` renews them."""
 
+from dataclasses import replace
+
 import pytest
 from conftest import TESTS
 from helpers import finding, problems
 
 import gpu_callbacks
+from gpu_callbacks.readers.load import read
+from gpu_callbacks.render.report import report_on
 
 RECORDINGS = TESTS / "fixtures/recordings"
 # The problems, a function and a part of the line of the first, and the gain that the plan was measured to give.
@@ -25,6 +29,9 @@ EXPECTED = {
     "grad-scaler": (["loop.sync"], "fit", "scaler.step", 1.31),
     "recompiles": (["loop.recompiles"], "fit", "compiled(", 1.8),
     "slow-validation-loader": (["loop.validation"], "__getitem__", "Image.open", 1.21),
+    "nan-filter": (["loop.sync"], None, None, 1.27),
+    "remote-shards-accumulated": (["data.io-bound"], "__getitem__", "time.sleep", 2.07),
+    "frequent-saves": (["loop.checkpoint"], None, None, 2.29),
     "19-data.io-bound-fastai-conv": (["data.io-bound"], "read_remote", "time.sleep", 2.33),
     "34-loop.host-code-lightning-transformer": (["loop.host-code"], "score_on_host", "sum(", 2.55),
     "42-loop.callbacks-fastai-tabular": (["loop.callbacks"], "upload_metrics", "time.sleep", 1.89),
@@ -59,6 +66,10 @@ def test_the_causes_the_line_and_the_gain(name, tmp_path):
         ("item-and-blocking-copy", "non_blocking=True"),
         ("balanced-sampler", "an epoch"),
         ("pandas-rows", "to_numpy()"),
+        ("nan-filter", "logging_nan_inf_filter=False"),
+        ("nan-filter", 'accelerator_config={"non_blocking": True}'),
+        ("remote-shards-accumulated", "dataloader_prefetch_factor=6"),
+        ("frequent-saves", 'save_strategy="epoch"'),
     ],
 )
 def test_what_the_report_says(name, said):
@@ -78,3 +89,14 @@ def test_full_cores_are_not_taken_for_a_slow_disk():
 def test_lightnings_teardown_is_not_idle_training():
     report = report_of("ok-long-teardown")
     assert report.verdict == "healthy" and report.gpu_util_pct > 80
+
+
+def test_a_trainers_own_work_and_its_one_save_are_no_findings():
+    assert [one.id for one in report_of("ok-language-model").findings] == ["gpu.fp32"]
+
+
+def test_a_stray_sample_beside_a_trainers_wait_does_not_hide_its_cure():
+    run = read(RECORDINGS / "nan-filter")
+    wait = max(run.fits[0].sites, key=lambda site: site.seconds * (site.call == "if"))
+    run.fits[0].sites.append(replace(wait, call="torch.isfinite", seconds=wait.seconds / 100))
+    assert report_on(run).verdict == "loop.sync"

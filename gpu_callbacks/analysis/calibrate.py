@@ -77,9 +77,14 @@ def _first_batch_costs(timeline: Timeline, train: Stage) -> dict[Cause, float]:
     elif train.workers:
         usual = {Activity.WORKERS: train.workers.first_batch_s(train.cores)}
     else:
-        usual = {cause: train.host.get(cause, Work()).seconds for cause in LOADING}
+        batches = _batches_at_once(timeline, "train") / train.fetched_share
+        usual = {cause: batches * train.host.get(cause, Work()).seconds for cause in LOADING}
     share = min(1.0, waited_s / sum(usual.values())) if sum(usual.values()) else 0.0
     return {cause: seconds * share for cause, seconds in usual.items() if seconds}
+
+
+def _batches_at_once(timeline: Timeline, stage: str) -> int:
+    return timeline.facts.accumulation if stage == "train" and timeline.framework.fetches_a_whole_accumulation else 1
 
 
 def _stage(timeline: Timeline, idle: IdleTime, name: str) -> Stage:
@@ -102,15 +107,17 @@ def _stage(timeline: Timeline, idle: IdleTime, name: str) -> Stage:
     if _host_waits(host, gpu_s / steps):  # then the wait is slack, and whatever was idle lies behind it
         del host[WAITING]
         serial |= {*host, Activity.LAUNCH, Activity.HANDOVER}
+    passes = max(1, int(rows["first"].sum()) + int(not rows["first"].iloc[0]))
     stage = Stage(
         steps=steps,
-        passes=max(1, int(rows["first"].sum()) + int(not rows["first"].iloc[0])),
+        passes=passes,
         gpu_s=gpu_s / steps,
         copy_s=copy_s / steps,
         host=host,
         launched_s=_launched_s(charges, steps, timeline.loader(name).holds_cuda),
         serial=frozenset(serial),
         per_epoch_s=_per_epoch_s(charges),
+        fetched_share=max(1, steps + 1 - passes * _batches_at_once(timeline, name)) / steps,
         cores=timeline.cores or inf,
         cores_worth=_cores_worth(timeline),
         host_threads=min(timeline.facts.model.threads or 1, timeline.cores or 1) if timeline.on_cpu else 1,

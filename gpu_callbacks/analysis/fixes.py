@@ -55,7 +55,7 @@ def with_workers(stage_name: str, count: int, start_s: float, cpu_share: float, 
             workers, first_before_s = replace(stage.workers, count=count), stage.workers.first_batch_s(stage.cores)
         else:
             dataset, handover_s = host.pop(Activity.DATASET, Work()), HANDOVER_S + HANDOVER_S_PER_MIB * batch_mib
-            batch_s = dataset.seconds * stage.steps / max(1, stage.steps - stage.passes + 1)
+            batch_s = dataset.seconds / stage.fetched_share
             workers = Workers(count, batch_s + handover_s, batch_s * cpu_share + handover_s)
             first_before_s, per_epoch[Activity.DATASET] = 0.0, 0.0
             hidden_s = min(RECEIVE_S, dataset.hidden_s)

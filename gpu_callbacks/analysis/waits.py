@@ -17,7 +17,8 @@ _WAITING_ITSELF = (Activity.SYNC, Activity.COPY)
 def read_backs(fit: Evidence) -> Weighted:
     """The waits that are not copies of the batch."""
     waits = [(one.site, one.host_s) for one in fit.idle.waits() if one.cause is not Activity.COPY]
-    calls = grouped(waits, lambda site: (site.file, site.line, tuple(site.below[-1:])))
+    # In a library's own code there is no line, and only the call tells a wait from a stray sample beside it.
+    calls = grouped(waits, lambda site: (site.file, site.line if site.file else site.call, tuple(site.below[-1:])))
     all_s = host_s(fit.idle.waits())
     return [wait for call in calls.values() if total(call) >= SMALLEST_WAIT_SHARE * all_s for wait in call]
 

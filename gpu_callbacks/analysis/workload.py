@@ -70,6 +70,7 @@ class Stage:
     launched_s: Mapping[Cause, float] = field(default_factory=dict)  # the parts of `gpu_s` that are not the model's
     serial: frozenset[Cause] = frozenset()
     per_epoch_s: Mapping[Cause, float] = field(default_factory=dict)  # over all passes
+    fetched_share: float = 1.0  # of the batches, those whose fetch is in `host`: a pass's first is in `per_epoch_s`
     workers: Workers | None = None
     cores: float = math.inf
     cores_worth: float = math.inf  # less than their number where two of them are threads of one core
