@@ -9,7 +9,7 @@ import pytest
 import torch
 from fits import quiet
 from helpers import finding
-from hugging_face import Sentences, bert, trainer
+from hugging_face import Sentences, bert, collate, trainer
 from synthetic import report_of
 
 import gpu_callbacks
@@ -179,6 +179,17 @@ def test_a_batch_that_does_not_come_is_reported_while_it_is_stuck(tmp_path, monk
     assert told.is_set() and diag.report.steps == 1
 
 
+def test_the_wait_that_counts_as_stuck_begins_again_with_each_batch_of_an_accumulation(tmp_path):
+    diag, began = quiet(), set()
+
+    def collate_and_look(rows):
+        began.add(diag._history.running.timer.fetching_since)
+        return collate(rows)
+
+    trainer(tmp_path, diag, collator=collate_and_look, gradient_accumulation_steps=4, max_steps=1).train()
+    assert len(began) == 4
+
+
 @pytest.mark.timed
 def test_a_long_fit_hears_its_diagnosis_while_it_runs(tmp_path, monkeypatch):
     said = []
@@ -188,7 +199,7 @@ def test_a_long_fit_hears_its_diagnosis_while_it_runs(tmp_path, monkeypatch):
 
     class StopOnceTold(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
-            control.should_training_stop |= any("dataloader_num_workers=" in text for text in said)
+            control.should_training_stop |= any("data.io-bound" in text for text in said)
 
     (runs := trainer(tmp_path, quiet(), StopOnceTold(), data=Sentences(800, delay_s=0.01), num_train_epochs=1)).train()
     assert runs.state.global_step < 100

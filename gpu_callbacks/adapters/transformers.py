@@ -75,7 +75,7 @@ class TransformersAdapter(Adapter):
             wrappers.append((trainer, "compute_metrics", self._score_batch))
         # accelerate copies each batch to the GPU, and the loader within its own gives the batch before that.
         if (inner := getattr(trainer.callback_handler.train_dataloader, "base_dataloader", None)) is not None:
-            wrappers.append((inner, "__iter__", partial(_sampled_for_padding, monitor)))
+            wrappers.append((inner, "__iter__", self._batches_on_the_host))
         for owner, name, wrapper in wrappers:
             monitor.cleanups.append(Patch(owner, name, wrapper).undo)
 
@@ -125,6 +125,21 @@ class TransformersAdapter(Adapter):
     def _fetch_paused(self) -> None:
         if monitor := self.monitor:
             monitor.fetch_paused()
+
+    def _batches_on_the_host(self, original: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        def see(batch: Any) -> Any:
+            self._batch_was_loaded(batch)
+            return batch
+
+        return map(see, original())
+
+    @guarded(STEPS)
+    def _batch_was_loaded(self, batch: Any) -> None:
+        if (monitor := self.monitor) and monitor.timer.fetching_since is not None and not self._evaluating:
+            monitor.fetch_paused()
+            monitor.timer.padding.before_the_copy(batch)
+            # The wait goes on as a new piece, so that a long accumulation is not taken for a stuck loader.
+            monitor.fetch_began("train")
 
     def _run_step(self, stage: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._step_began(stage, args[1] if len(args) > 1 else kwargs.get("inputs"))
@@ -218,10 +233,6 @@ class TransformersAdapter(Adapter):
             return {}
         since_s, self._logged_s = self._logged_s, now_s
         return {f"gpudiag/{name}": round(value, 1) for name, value in monitor.figures(since_s).items()}
-
-
-def _sampled_for_padding(monitor: Monitor, original: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-    return map(monitor.timer.padding.before_the_copy, original())
 
 
 def _training_frame() -> FrameType:

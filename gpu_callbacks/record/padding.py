@@ -43,11 +43,10 @@ class PaddingSampler:
         self._copy: _Copy | None = None
         self._sees_host_batches = False
 
-    def before_the_copy(self, batch: Any) -> Any:
-        """For a loader that copies its batches to the GPU itself. It gives the batch back."""
+    def before_the_copy(self, batch: Any) -> None:
+        """For a loader that copies its batches to the GPU itself."""
         self._sees_host_batches = True
         self._offer(batch)
-        return batch
 
     def at_the_step(self, batch: Any) -> None:
         if not self._sees_host_batches:
