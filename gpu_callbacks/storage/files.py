@@ -19,7 +19,6 @@ from gpu_callbacks.model.errors import InputError
 
 T = TypeVar("T")
 
-LOCK_WAIT_S = 300
 CACHED_FILES = 16
 _ARCHIVES = {
     b"PK\x03\x04": "a workbook or a zip archive: save the sheet as CSV, or unpack it",
@@ -110,22 +109,11 @@ def sync(file: BinaryIO) -> None:
 @contextmanager
 def locked(file: BinaryIO) -> Iterator[None]:
     """Lock the data file itself: a separate lock file would be left behind, or unseen from another machine."""
-    held = _wait_for_lock(file)
+    held = False
+    with suppress(OSError):  # Some clusters' file systems have no locks. One writer is still safe there.
+        held = lock_descriptor(file.fileno())
     try:
         yield
     finally:
         if held and not file.closed:
             unlock_descriptor(file.fileno())  # Closing is not enough if a loader's worker was forked meanwhile.
-
-
-def _wait_for_lock(file: BinaryIO) -> bool:
-    """False on a file system with no locks, as some clusters have. One writer is still safe there."""
-    deadline = time.monotonic() + LOCK_WAIT_S
-    while time.monotonic() < deadline:
-        try:
-            if lock_descriptor(file.fileno(), blocking=False):
-                return True
-        except OSError:
-            return False
-        time.sleep(0.01)
-    raise TimeoutError(f"another process has kept the file locked for {LOCK_WAIT_S} s")

@@ -75,7 +75,7 @@ def open_sheet(path: Path, *, interrupted: bool = False) -> Iterator[Sheet]:
 class Sheet:
     def __init__(self, path: Path, file: TextIO, interrupted: bool) -> None:
         self.path = path
-        self._interrupted = interrupted
+        self.interrupted = interrupted
         self._rest = iter(partial(file.readline, MAX_LINE_CHARS), "")
         self.head = list(islice(self._rest, HEADER_WITHIN_LINES))
         self.header_lines: list[int] = []
@@ -112,7 +112,7 @@ class Sheet:
 
     def read(self, header: Header) -> pd.DataFrame:
         """The layout's columns, as floats or text, indexed by line number."""
-        rows = self._rows(header)
+        rows = iter(_DataRows(self, header))
         separator = header.cell_separator
         block = list(islice(rows, _BLOCK_ROWS))
         numeric = [column.position for column in header.layout.values() if column.units is not None]
@@ -131,64 +131,6 @@ class Sheet:
         index = pd.Index(np.concatenate(numbers))
         joined = ((name, np.concatenate(parts.pop(name))) for name in header.layout)
         return pd.DataFrame({name: pd.Series(data, index, data.dtype, copy=False) for name, data in joined}, copy=False)
-
-    def _rows(self, header: Header) -> Iterator[tuple[int, str]]:
-        """The data rows, each with the header's number of cells. pandas would pad a short one without a word."""
-        spaced, width = header.separator == " ", len(header.names)
-        separator = header.cell_separator
-        lines = islice(enumerate(self.lines(), 1), header.line, None)
-        recent: deque[str] = deque(maxlen=RECENT_ROWS)
-        short_row_error: InputError | None = None
-        self.header_lines = [header.line]
-        for number, line in lines:
-            whole = line[-1] == "\n"
-            if spaced:
-                line = _with_commas(line)
-            is_plain = whole and line[0].isdigit() and line.count(separator) == width - 1 and '"' not in line
-            if short_row_error or not is_plain:
-                if len(line) >= MAX_LINE_CHARS and not line.endswith("\0"):
-                    raise self.error(number, f"longer than the limit of {MAX_LINE_CHARS} characters")
-                source = chain([line.replace("\0", "\N{REPLACEMENT CHARACTER}")], (more for _, more in lines))
-                row = next(csv.reader(source, delimiter=separator, skipinitialspace=True), [])
-                if any(separator in cell and "\n" in cell for cell in row):
-                    raise self.error(number, "a quote is left open")
-                if self._is_filler(number, row, header):
-                    continue
-                if short_row_error:
-                    raise short_row_error
-                if len(row) < width or len(_trimmed(row)) > width:
-                    error = self.error(number, f"{len(row)} cells where the header has {width}: {excerpt(line)}")
-                    if len(row) > width:
-                        raise error
-                    short_row_error = error
-                    continue  # Only the last row may have been cut.
-                if not whole and self._is_cut(line, row, [_split(above, separator) for above in recent]):
-                    continue
-                line = separator.join(_quoted(cell, separator) for cell in row[:width]) + "\n"
-            recent.append(line)
-            yield number, line
-        if short_row_error and not recent and not self._interrupted:
-            raise short_row_error
-
-    def _is_filler(self, number: int, row: list[str], header: Header) -> bool:
-        filled = [cell for cell in map(str.strip, row) if cell]
-        if _is_data(filled):
-            return False
-        names = _trimmed([cell.lstrip("\ufeff") for cell in row])
-        if layout := header.layout if names == header.names else header.recognise(names):
-            if layout != header.layout:
-                raise self.error(number, "a second header with other columns: split the file there")
-            self.header_lines.append(number)
-            return True
-        if not filled or _REMARK.match(filled[0]):
-            return True
-        under_header = number == self.header_lines[-1] + 1
-        return under_header and all(cells.is_unit(cell) or cell.lower() in _UNITLESS for cell in filled)
-
-    def _is_cut(self, line: str, row: list[str], above: list[list[str]]) -> bool:
-        if self._interrupted or "\0" in line or line.count('"') % 2:
-            return True
-        return all(len(other) == len(row) for other in above) and cells.looks_cut(row[-1], [r[-1] for r in above])
 
     def _parse(self, block: list[tuple[int, str]], header: Header, separator: str, mark: str | None) -> pd.DataFrame:
         text = "".join([line for _, line in block])
@@ -226,6 +168,88 @@ class Sheet:
         return np.array([*numbers, np.nan])[codes]
 
 
+class _DataRows:
+    """Picks out the lines that are rows of the table, each with the header's number of cells.
+
+    A log also holds repeated headers, remarks and a line that was cut. pandas would pad a short row without a word.
+    """
+
+    def __init__(self, sheet: Sheet, header: Header) -> None:
+        self._sheet, self._header = sheet, header
+        self._separator, self._width = header.cell_separator, len(header.names)
+        self._lines = islice(enumerate(sheet.lines(), 1), header.line, None)
+        self._recent: deque[str] = deque(maxlen=RECENT_ROWS)
+        self._short_row: InputError | None = None  # It is raised if a row follows, since only the last may be cut.
+        sheet.header_lines = [header.line]
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        """Each with its line number."""
+        for number, line in self._lines:
+            if self._header.separator == " ":
+                line = _with_commas(line)
+            is_plain = line[:1].isdigit() and line[-1] == "\n" and '"' not in line
+            if self._short_row or not is_plain or line.count(self._separator) != self._width - 1:
+                if not (row := self._checked_row(number, line)):
+                    continue
+                csv.writer(text := io.StringIO(), delimiter=self._separator, lineterminator="\n").writerow(row)
+                line = text.getvalue()
+            self._recent.append(line)
+            yield number, line
+        if self._short_row and not self._recent and not self._sheet.interrupted:
+            raise self._short_row
+
+    def _checked_row(self, number: int, line: str) -> list[str] | None:
+        """None if the line is to be left out."""
+        row = self._cells(number, line)
+        if self._is_filler(number, row):
+            return None
+        if self._short_row:
+            raise self._short_row
+        miscounted = f"{len(row)} cells where the header has {self._width}: {excerpt(line)}"
+        if len(_trimmed(row)) > self._width:
+            raise self._sheet.error(number, miscounted)
+        if len(row) < self._width:
+            self._short_row = self._sheet.error(number, miscounted)
+            return None
+        return None if self._is_cut(line, row) else row[: self._width]
+
+    def _cells(self, number: int, line: str) -> list[str]:
+        """A quoted cell may go on in the following lines."""
+        if len(line) >= MAX_LINE_CHARS and not line.endswith("\0"):
+            raise self._sheet.error(number, f"longer than the limit of {MAX_LINE_CHARS} characters")
+        lines = chain([line.replace("\0", "\N{REPLACEMENT CHARACTER}")], (more for _, more in self._lines))
+        row = next(csv.reader(lines, delimiter=self._separator, skipinitialspace=True), [])
+        if any(self._separator in cell and "\n" in cell for cell in row):
+            raise self._sheet.error(number, "a quote is left open")
+        return row
+
+    def _is_filler(self, number: int, row: list[str]) -> bool:
+        """The header again, an empty row, a remark, or the units under a header."""
+        header, header_lines = self._header, self._sheet.header_lines
+        filled = [cell for cell in map(str.strip, row) if cell]
+        if _is_data(filled):
+            return False
+        names = _trimmed([cell.lstrip("\ufeff") for cell in row])
+        if layout := header.layout if names == header.names else header.recognise(names):
+            if layout != header.layout:
+                raise self._sheet.error(number, "a second header with other columns: split the file there")
+            header_lines.append(number)
+            return True
+        if not filled or _REMARK.match(filled[0]):
+            return True
+        under_header = number == header_lines[-1] + 1
+        return under_header and all(cells.is_unit(cell) or cell.lower() in _UNITLESS for cell in filled)
+
+    def _is_cut(self, line: str, row: list[str]) -> bool:
+        if line.endswith("\n"):
+            return False
+        if self._sheet.interrupted or "\0" in line or line.count('"') % 2:
+            return True
+        above = [_split(earlier, self._separator) for earlier in self._recent]
+        as_wide = all(len(other) == len(row) for other in above)
+        return as_wide and cells.looks_cut(row[-1], [other[-1] for other in above])
+
+
 def _with_commas(line: str) -> str:
     """A line of `nvidia-smi dmon`, whose cells are apart by spaces."""
     if not line.endswith("\n"):
@@ -249,7 +273,3 @@ def _trimmed(row: list[str]) -> list[str]:
 
 def _is_data(row: list[str]) -> bool:
     return any(cell.strip()[:1].isdigit() for cell in row) and not row[0].startswith("#")
-
-
-def _quoted(cell: str, separator: str) -> str:
-    return '"' + cell.replace('"', '""') + '"' if separator in cell or re.search('["\n]', cell) else cell

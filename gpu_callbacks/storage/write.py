@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Protocol
 
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.facts import Fit
@@ -14,18 +13,15 @@ from gpu_callbacks.storage.files import open_text, refusal
 from gpu_callbacks.storage.flat import FlatWriter, replace_flat
 from gpu_callbacks.storage.flat_reader import flat_layout, read_flat
 from gpu_callbacks.storage.folder import FolderWriter
-from gpu_callbacks.storage.growing import Part
 from gpu_callbacks.storage.manifest import refuse_part_of_a_folder
 from gpu_callbacks.storage.sheet import open_sheet
 
 
-class Writer(Protocol):
-    def append(self, part: Part) -> None:
-        """Store the fit's current facts and its new rows. Raises OSError or InputError; do not call again then."""
+def open_writer(path: Path) -> FlatWriter | FolderWriter:
+    """A writer for one fit, which it gives the next free number. No file is touched before the first `append`.
 
-
-def open_writer(path: Path) -> Writer:
-    """A writer for one fit, which it gives the next free number. No file is touched before the first `append`."""
+    Once `append` has raised OSError or InputError, do not call it again.
+    """
     target = _expanded(path).absolute()  # Training code may change the working directory.
     return FlatWriter(target) if target.name.lower().endswith(".csv") else FolderWriter(target)
 
@@ -76,4 +72,5 @@ def _identity(data: RunData, fit: Fit) -> tuple[object, ...]:
 
 
 def _expanded(path: Path) -> Path:
+    """`Path.expanduser` would raise for a name such as ~old.csv."""
     return Path(os.path.expanduser(path))
