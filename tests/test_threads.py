@@ -21,9 +21,9 @@ from gpu_callbacks.model.facts import Loader
     ],
 )
 def test_time_in_which_another_thread_computes_is_not_charged_to_storage(own_pct, others_pct, verdict, is_named):
-    loader = Loader(0, 32, start_method="fork", other_threads_pct=others_pct, busiest_thread="logs.Writer")
+    loader = Loader(0, 32, start_method="fork", other_threads_pct=others_pct, busiest_thread="Writer")
     slow = finding(report_of(data_ms=80, loader=loader, columns={"loader_cpu_pct": own_pct}), verdict)
-    assert ("The thread logs.Writer computes" in slow.detail) == is_named == (slow.speedup_limit is None)
+    assert ("The thread Writer computes" in slow.detail) == is_named == (slow.speedup_limit is None)
 
 
 def test_workers_do_not_share_the_gil_of_the_training_process():
@@ -52,4 +52,4 @@ def test_the_thread_that_computes_during_fetches_is_named():
             list(diag.track(batches()))
     finally:
         stop.set()
-    assert diag._history.recordings[-1].fit.loaders["train"].busiest_thread == "test_threads.Writer"
+    assert diag._history.recordings[-1].fit.loaders["train"].busiest_thread == "Writer of test_threads"

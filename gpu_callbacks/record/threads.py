@@ -14,6 +14,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 from gpu_callbacks.model.facts import Loader
+from gpu_callbacks.model.packages import package_of
 
 MOST_NAMES = 100
 SMALLEST_PCT = 5
@@ -67,4 +68,7 @@ def _clock_of(native_id: int) -> int:
 def _name(thread: threading.Thread) -> str:
     """Its class if it has one of its own. The threads of a pool get one name."""
     kind = type(thread)
-    return re.sub(r"[-_]\d+", "", thread.name) if kind is threading.Thread else f"{kind.__module__}.{kind.__name__}"
+    if kind is threading.Thread:
+        return re.sub(r"[-_]\d+", "", thread.name)
+    package = package_of(kind.__module__)
+    return kind.__name__ if package == "__main__" else f"{kind.__name__} of {package}"
