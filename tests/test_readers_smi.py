@@ -177,6 +177,17 @@ def test_plain_tables_among_other_output(load):
     assert fit.machine.gpus == [Gpu(0, "Tesla T4", 15109), Gpu(3, "NVIDIA A100 80GB", 81920)]
 
 
+@pytest.mark.parametrize("before", ["Collecting torch\n" * 200, '{"lr": 0.1}\n', "[INFO] job 17\n"])
+def test_plain_tables_of_a_new_driver_after_any_other_output(load, before):
+    run = load(before + boxed_table(0, 40).replace("Driver Version", "KMD Version"))
+    assert (figures(run)[0], run.fits[0].machine.versions) == ((1, 40, 4000), {"driver": "470.57.02"})
+
+
+def test_a_chart_of_the_processs_gpu(load):
+    run = load('"Relative Time (Process)","a - system/gpu.process.0.gpu"\n"15","80"\n"30","90"\n')
+    assert figures(run) == [(2, 85, None)]
+
+
 @needs_real_logs
 def test_real_plain_tables():
     ((rows, util, _),) = figures(read(REAL / "a40_plain_tables.log"))

@@ -11,7 +11,7 @@ from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.readers.smi import lacks_header, read_smi, smi_layout
-from gpu_callbacks.readers.smi_tables import has_tables, read_tables
+from gpu_callbacks.readers.smi_tables import read_tables
 from gpu_callbacks.readers.traces.file import holds_json
 from gpu_callbacks.readers.traces.run import read_trace, read_traces
 from gpu_callbacks.readers.wandb import read_wandb, wandb_layout
@@ -68,8 +68,8 @@ def _read_file(path: Path) -> RunData:
             return read_wandb(sheet, header)
         if header := sheet.find_header(smi_layout):
             return read_smi(sheet, header)
-        if has_tables(sheet):
-            return read_tables(sheet)
+        if tables := read_tables(sheet):
+            return tables
         raise refusal(path, _why_foreign(sheet))
 
 

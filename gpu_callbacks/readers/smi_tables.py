@@ -14,7 +14,7 @@ from gpu_callbacks.storage.files import excerpt, refusal
 from gpu_callbacks.storage.sheet import Sheet
 
 _DATE = re.compile(r"[A-Z][a-z]{2} [A-Z][a-z]{2} +\d\d? \d\d:\d\d:\d\d \d{4}")
-_TITLE = re.compile(r"\| NVIDIA-SMI \S+(?: +Driver Version: (\S+))?")
+_TITLE = re.compile(r"\| NVIDIA-SMI \S+(?: +(?:Driver|KMD) Version: (\S+))?")
 # A card has two lines: its number, name and bus; then its fan, temperature, state, power, memory and utilisation.
 _CARD = re.compile(r"\| +(\d+) +([^|]+?) +(?:On|Off|TCC|WDDM|MCDM|N/A) +\| +[0-9A-Fa-f]+:[^|]*\|")
 _READINGS = re.compile(
@@ -24,11 +24,8 @@ _READINGS = re.compile(
 )
 
 
-def has_tables(sheet: Sheet) -> bool:
-    return any(_TITLE.search(line) for line in sheet.head)
-
-
-def read_tables(sheet: Sheet) -> RunData:
+def read_tables(sheet: Sheet) -> RunData | None:
+    """None if the file has no table."""
     rows: dict[int, dict[str, Any]] = {}
     latest_date = None
     table: dict[str, Any] = {}
@@ -41,6 +38,8 @@ def read_tables(sheet: Sheet) -> RunData:
         elif date := _DATE.search(line):
             latest_date = date[0]
         card = _CARD.search(line)
+    if not table:
+        return None
     if not rows:
         raise refusal(sheet.path, "no table of nvidia-smi in it lists a GPU")
     return run_of_log(sheet, pd.DataFrame.from_dict(rows, orient="index"))

@@ -14,8 +14,10 @@ from gpu_callbacks.storage import cells
 from gpu_callbacks.storage.files import refusal
 from gpu_callbacks.storage.sheet import Column, Header, Layout, Sheet
 
-# The copies that end in __MIN and __MAX do not match, and neither do the figures of one process, gpu.process.0.gpu.
-_SERIES = re.compile(r"(?:(?P<run>.*) - )?system[/.]gpu\.(?P<gpu>\d{1,3})\.(?P<metric>[a-z]+)", re.IGNORECASE)
+# The copies that end in __MIN and __MAX do not match.
+_SERIES = re.compile(
+    r"(?:(?P<run>.*) - )?system[/.]gpu\.(?P<process>process\.)?(?P<gpu>\d{1,3})\.(?P<metric>[a-z]+)", re.IGNORECASE
+)
 _TIMES = ("relativetimeprocess", "relativetimewall", "walltime", "runtime", "timestamp")
 # Its `memory` is how busy the memory's bus is, and `memoryAllocated` a percentage, so neither is the memory in use.
 _METRICS = {
@@ -48,7 +50,10 @@ def read_wandb(sheet: Sheet, header: Header) -> RunData:
         if (series := _SERIES.fullmatch(name)) and chart[name].notna().any():
             field, _ = _METRICS[series["metric"].lower()]
             refuse_impossible_values(sheet, chart[name], field, name)
-            cards[series["run"] or ""][series["gpu"]][field] = chart[name]
+            card = cards[series["run"] or ""][series["gpu"]]
+            # A chart of the process's GPU has the card's figures too, but only for the times when the process used it.
+            if field not in card or not series["process"]:
+                card[field] = chart[name]
     if not cards:
         raise refusal(sheet.path, "there is a header but no readings")
     runs = []

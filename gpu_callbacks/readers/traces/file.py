@@ -14,9 +14,9 @@ import msgspec
 from gpu_callbacks.storage.files import refusal
 
 LIMIT_MIB = 1024  # of JSON, whether or not the file is compressed
-_CHUNK = 1 << 20
+_START, _CHUNK = 1 << 14, 1 << 20
 _GZIP = b"\x1f\x8b"
-_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
+_JSON = re.compile(r'\{\s*["}]|\[\s*[{\]]')
 # The profiler prints a rate over no time as C++ does, which is not JSON.
 _NOT_A_NUMBER = re.compile(r'(?<=": )-?(?:inf|nan|N/A)(?=\s*[,}])')
 
@@ -62,14 +62,17 @@ class TraceFile(msgspec.Struct, rename="camel"):
 
 
 def holds_json(path: Path) -> bool:
-    """By how it begins, once unpacked."""
+    """By how it begins, once unpacked. A log may begin with a line of JSON, such as its job's settings."""
     if not path.is_file():
         return False
     try:
         with _open(path) as file:
-            return bool(_JSON.match(_as_text(file.read(1024))))
+            start = _as_text(file.read(_START)).lstrip()
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise _damaged(path) from None
+    first_line, _, rest = start.partition("\n")
+    is_a_log = first_line.count("{") == first_line.count("}") > 0 and first_line.rstrip().endswith("}") and rest.strip()
+    return bool(_JSON.match(start)) and not is_a_log
 
 
 def parse(path: Path) -> TraceFile:
