@@ -21,14 +21,14 @@ def run_script(*arguments):
     runpy.run_path(SCRIPT, run_name="__main__")
 
 
-def run_rank(folder, environment, arguments):
+def run_rank(folder, environment, program, arguments):
     os.makedirs(folder, exist_ok=True)
     os.chdir(folder)
     os.environ.update(environment, TMPDIR=os.getcwd())
-    run_script(*arguments)
+    program(*arguments)
 
 
-def run_two_ranks(*arguments, on_one_node):
+def run_two_ranks(*arguments, on_one_node, program=run_script):
     """With a launcher's variables. A node has a folder of its own, which is also its temporary folder."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
@@ -37,11 +37,12 @@ def run_two_ranks(*arguments, on_one_node):
         folder, local_rank, local_ranks = (".", rank, "2") if on_one_node else (f"node{rank}", "0", "1")
         environment = {**shared, "RANK": rank, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": local_ranks}
         ranks.append(
-            multiprocessing.get_context("fork").Process(target=run_rank, args=(folder, environment, arguments))
+            multiprocessing.get_context("fork").Process(target=run_rank, args=(folder, environment, program, arguments))
         )
         ranks[-1].start()
     for process in ranks:
         process.join()
+    return [process.exitcode for process in ranks]
 
 
 def assert_rank_one_is_blamed(folder, output, cause, function):

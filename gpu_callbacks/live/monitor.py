@@ -159,6 +159,7 @@ class Monitor:
     def step_began(self, batch: Any, stage: str | None = None) -> None:
         if current := self._pass(stage):
             self.timer.step_began(current, batch)
+            self._instruments.gradients.step_began()
 
     def step_put_off(self) -> None:
         """The step that has just begun needs another loader's batch too, and begins again when that has come."""

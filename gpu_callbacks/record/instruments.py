@@ -19,6 +19,7 @@ from gpu_callbacks.model.facts import Failure, Fit, Gpu, Site
 from gpu_callbacks.record.background import Ticker
 from gpu_callbacks.record.datasets import IN_DOUBT, Datasets
 from gpu_callbacks.record.gpus import PATIENCE_S, GpuReader
+from gpu_callbacks.record.gradients import GradientClock
 from gpu_callbacks.record.host import Cores
 from gpu_callbacks.record.objects import batch_sizes_of, describe_loader, describe_model, running_workers
 from gpu_callbacks.record.places import StackReader, name_callbacks
@@ -51,6 +52,7 @@ class Instruments:
         self.stacks = StackSampler(timer, recording, self._tally, self._reader, top and Anchor.at(top))
         timer.on_first_batch = self.stacks.note_training_loop
         self._thread = threading.current_thread()
+        self.gradients = GradientClock(self._fit)
         self._cores = Cores()
         self._datasets = Datasets(self._fit.faults)
         self._gpus: GpuReader | None = None
@@ -127,6 +129,8 @@ class Instruments:
             if self._rows_before_training:  # they are a part of start-up
                 self._workers.forget_samples()
         self._fit.loaders = {**self._fit.loaders, stage: current.loader}
+        if stage == "train":
+            self.gradients.follow(model)
         trainable_pct = describe_model(model, self._fit.model)
         current.trainable_pct = nan if trainable_pct is None else trainable_pct
 
@@ -156,7 +160,7 @@ class Instruments:
         """A copy of what is known now."""
         fit = copy.deepcopy(replace(self._fit, faults=self._fit.faults.copy()))
         fit.wall_s, fit.sites = round(self.recording.now(), 4), self.stacks.sites()
-        fit.copies = self.stacks.copies()
+        fit.copies, fit.gradients_ms = self.stacks.copies(), self.gradients.usual_ms()
         self._datasets.fill(fit.loaders)
         if "train" in fit.loaders:
             self.timer.other_threads.fill(fit.loaders["train"])
@@ -198,6 +202,6 @@ class Instruments:
         for ticker in self._tickers:
             ticker.stop(0)
         self.stacks.restore()
-        for instrument in (self.timer, self._workers, self._gpus):
+        for instrument in (self.timer, self.gradients, self._workers, self._gpus):
             if instrument:
                 instrument.close()
