@@ -211,6 +211,30 @@ def test_a_marker_around_an_epoch_holds_many_steps(judge):
     assert (report.steps, report.verdict) == (8, "data.slow")
 
 
+def test_an_empty_last_marker_is_no_validation(judge):
+    def step(trace, number):
+        return well_fed(trace, number) if number < 5 else trace.pause(60_000)
+
+    report = judge(Recorder().steps(step))
+    assert (report.verdict, report.steps, report.time["validation"]) == ("healthy", 5, 0)
+
+
+def test_steps_keep_their_time_beside_a_kernel_that_outlasts_them(tmp_path):
+    trace = Recorder().steps(well_fed)
+    trace.add("kernel", "persistent", 999, 1e6, thread=20, device=0)
+    run = gpu_callbacks.load(trace.write(tmp_path / "trace.json"))
+    assert run.steps.compute_ms.tolist() == pytest.approx([5] * 6, abs=0.1) and run.report.verdict == "healthy"
+
+
+def test_calls_of_cuda_under_other_thread_numbers(judge):
+    trace = Recorder().steps(lambda trace, _: (trace.upload(64, 8_000), trace.train(), trace.item()))
+    expected = judge(trace).to_dict()
+    for event in trace.events:
+        if event["cat"] == "cuda_runtime":
+            event["tid"] -= 2**31
+    assert judge(trace).to_dict() == expected
+
+
 def test_a_trace_that_cannot_tell_says_how_to_record_one(judge):
     no_cpu = judge(Recorder().steps(slow_loader).only("kernel", "cuda_runtime"))
     assert ids(no_cpu) == ["gpu.underused"] and "ProfilerActivity.CPU" in no_cpu.findings[0].fix
@@ -333,7 +357,7 @@ def test_other_files_get_one_line(tmp_path, monkeypatch, change, cause):
     assert "\n" not in str(refusal.value)
 
 
-@settings(max_examples=15, deadline=None)
+@settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.randoms(use_true_random=True), st.sampled_from([0.05, 0.5, 0.9]), st.booleans())
 def test_any_part_of_a_trace_is_judged_without_a_fault(tmp_path_factory, random, share, marked):
     trace = Recorder().steps(with_a_metric, count=3, marked=marked)

@@ -155,5 +155,7 @@ def _machine(fit: Fit) -> dict[str, str]:
     for stage, loader in fit.loaders.items():
         torch_only = ("num_workers", "persistent_workers", "pin_memory", "prefetch_factor")
         names = ("batch_size", *(torch_only if loader.num_workers is not None else ()))
+        if fit.trace:  # It shows no other setting.
+            names = ("num_workers",)
         rows[f"Loader ({stage})"] = [f"{name}={value}" for name in names if (value := vars(loader)[name]) is not None]
     return {name: " · ".join(filter(None, parts)) for name, parts in rows.items() if any(parts)}

@@ -82,9 +82,9 @@ class Events:
         return len(self.kinds)
 
     def __getitem__(self, chosen: Mask | Indexes) -> Events:
-        columns = (self.kinds, self.name_codes, self.threads, self.begins, self.ends, self.arguments)
-        kinds, name_codes, threads, begins, ends, arguments = (column[chosen] for column in columns)
-        return Events(kinds, name_codes, threads, begins, ends, arguments, self.names)
+        rows = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        columns: dict[str, Any] = {name: column[rows] for name, column in vars(self).items() if name != "names"}
+        return Events(names=self.names, **columns)
 
     def of_kind(self, *kinds: Kind) -> Events:
         return self[np.isin(self.kinds, kinds)]
@@ -115,7 +115,7 @@ class Events:
     def mib(self) -> Floats:
         """Of copies. An unknown size counts as none."""
         sizes = np.array([one.size for one in self.arguments], float)
-        return np.nan_to_num(sizes, posinf=0).clip(0) / 2**20
+        return np.asarray(np.nan_to_num(sizes, posinf=0).clip(0) / 2**20)
 
     def busiest_thread(self) -> int:
         return int(np.bincount(self.threads).argmax())

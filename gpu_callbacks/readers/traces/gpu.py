@@ -93,13 +93,14 @@ class Card:
 
     @cached_property
     def _has_its_work(self) -> Mask:
-        return np.isin(self._call_numbers, self._all_work.correlations()) & (self._call_numbers != NO_CORRELATION)
+        numbers = self._all_work.correlations()
+        return np.isin(self._call_numbers, numbers[numbers != NO_CORRELATION])
 
     @cached_property
     def _launched_s(self) -> Floats:
         """For each piece of work, when its launch returned. NaN where the trace lacks the launch."""
         returned_s = pd.Series(self._calls.ends, self._call_numbers)[self._has_its_work]
-        return returned_s[~returned_s.index.duplicated()].reindex(self._work.correlations()).to_numpy(float)
+        return np.asarray(returned_s[~returned_s.index.duplicated()].reindex(self._work.correlations()), float)
 
     @cached_property
     def _queued(self) -> Spans:
@@ -107,9 +108,9 @@ class Card:
 
     def _after_lost_launches(self) -> Spans:
         """What a launch started may run until the next launch whose work the trace has."""
-        numbered = self._call_numbers != NO_CORRELATION
         if not self._has_its_work.any():
             return NEVER
+        numbered = self._call_numbers != NO_CORRELATION
         lost_s = self._calls.ends[numbered & ~self._has_its_work & self._calls.match(_LAUNCHES)]
         known_s = np.sort(self._calls.ends[self._has_its_work])
         return Spans.of(lost_s, np.append(known_s, self._end_s)[np.searchsorted(known_s, lost_s)])

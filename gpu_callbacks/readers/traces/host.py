@@ -33,7 +33,9 @@ class Host:
         self.thread = next((sign.busiest_thread() for sign in signs if len(sign)), -1)
         training_threads = np.append(np.unique(self._backward.threads), self.thread)
         self._operators = operators.on(np.union1d(training_threads, card.launches.threads))
-        self._calls = events.of_kind(Kind.CUDA_CALL).on(training_threads)
+        # Some releases number a thread in one way for its operators, and in another for its calls of CUDA.
+        renumbered = np.setdiff1d(card.launches.threads, operators.threads)
+        self._calls = events.of_kind(Kind.CUDA_CALL).on(np.append(training_threads, renumbered))
         on_tensors = operators.on(training_threads).named("aten::")
         self._tensor_operators = Spans.of(on_tensors.begins, on_tensors.ends - APART_S)
         self._own_annotations = own = self._annotations.on(self.thread)
@@ -50,6 +52,7 @@ class Host:
         optimising = self._own_annotations.named(r"Optimizer\.").spans()
         return self._operators.spans() | self._calls.spans() | self.fetches | optimising
 
+    @cached_property
     def work_begins(self) -> Floats:
         """When each operator and launch of the model's began."""
         begins = np.sort(np.append(self._operators.begins, self._card.launches.begins))

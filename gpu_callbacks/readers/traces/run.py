@@ -23,6 +23,7 @@ from gpu_callbacks.readers.traces.steps import Steps, find_steps
 from gpu_callbacks.storage.files import refusal
 
 SAMPLES = 200  # of equal length, so that their mean is the utilisation
+SHORTEST_S = 1e-6
 MOST_RANKS = 1 << 20
 
 
@@ -55,8 +56,8 @@ def _run_in(path: Path) -> RunData | None:
     card = Card(events)
     host = Host(events, card)
     steps = find_steps(events, host)
-    if steps.end_s <= steps.begin_s:
-        raise refusal(path, "the trace covers no time")
+    if steps.steady.seconds < SHORTEST_S:
+        raise refusal(path, "the trace covers next to no time")
     stacks = Stacks(events.on(host.thread))
     # A copy that the host does not wait for keeps the GPU from its kernels, wherever the host is meanwhile.
     copying = card.uploads.spans() - card.kernels - host.uploading
@@ -123,6 +124,10 @@ def _step_table(fit: Fit, host: Host, card: Card, steps: Steps, idle: Spans) -> 
     edges = steps.edges
     seconds, data_s = np.diff(edges), host.fetches.seconds_within(edges)
     gap_s = (idle & host.fetches).seconds_within(edges)
+    on_gpu_s = np.diff(card.reached_at(edges))
+    # One kernel that outlasts the steps, on a stream of its own, would leave them no time on the GPU's clock.
+    if on_gpu_s[steps.startup :].sum() < steps.steady.seconds / 2:
+        on_gpu_s = seconds
     stage = pd.Series(np.where(steps.trains, "train", "valid"), dtype=object)
     rows = {
         "rank": fit.rank,
@@ -134,7 +139,7 @@ def _step_table(fit: Fit, host: Host, card: Card, steps: Steps, idle: Spans) -> 
         "host_ms": 1000 * (seconds - data_s).clip(0),
         "other_ms": 0.0,
         "gap_ms": 1000 * gap_s,
-        "compute_ms": 1000 * (np.diff(card.reached_at(edges)) - gap_s).clip(0),
+        "compute_ms": 1000 * (on_gpu_s - gap_s).clip(0),
         "gpu_util_pct": 100 * card.kernels.seconds_within(edges) / seconds if fit.on_cuda else np.nan,
         "num_workers": fit.loaders["train"].num_workers if fit.loaders else None,
     }
