@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpu_callbacks.adapters.callback import GPUDiag
 from gpu_callbacks.adapters.old_pickles import register_old_modules
-from gpu_callbacks.live.history import latest_history
+from gpu_callbacks.live.history import latest_results
 from gpu_callbacks.model.errors import CPUFallbackError, CPUFallbackWarning, InputError
 from gpu_callbacks.model.version import __version__ as __version__
 
@@ -53,7 +53,7 @@ def load(path: str | os.PathLike[str]) -> Run:
 
 def last() -> Run | None:
     """The run of the callback that began a fit most recently in this process, if any has."""
-    history = latest_history()
+    history = latest_results()
     return history.run() if history else None
 
 

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar, cast
 
+from gpu_callbacks.adapters.unwatched import is_unwatched
 from gpu_callbacks.live.history import History, latest_history
+from gpu_callbacks.live.launch import Launch
 from gpu_callbacks.live.settings import Settings
 from gpu_callbacks.model.containment import tell
 from gpu_callbacks.model.errors import CPUFallbackError
@@ -63,13 +65,14 @@ class Adapter:
     def begin(self, **context: Any) -> Monitor:
         """Begin a fit, and end any that the callback was still in."""
         if self.history.running:
-            self.history.running.finish()
+            self.history.running.give_way()
         if (other := latest_history()) and other.running:
             other.running.finish_if_idle()
         self.faults = {}
         from gpu_callbacks.live.monitor import Monitor  # it imports torch
 
-        return Monitor(self.settings, self.history, self.faults, self.source, **context)
+        launch = None if is_unwatched() else Launch.current()
+        return Monitor(self.settings, self.history, self.faults, self.source, launch, **context)
 
     @guarded("the report")
     def finish(self, error: BaseException | None = None) -> None:

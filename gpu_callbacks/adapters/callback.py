@@ -15,6 +15,7 @@ from gpu_callbacks.adapters.base import Adapter
 from gpu_callbacks.adapters.fastai import FastaiAdapter
 from gpu_callbacks.adapters.lightning import LENT_BY_TRAINER, LIGHTNINGS, LightningAdapter, chose_accelerator
 from gpu_callbacks.adapters.loop import LoopAdapter
+from gpu_callbacks.adapters.strangers import STRANGERS_HOOKS, StrangerAdapter
 from gpu_callbacks.adapters.transformers import CALLBACK_MODULE, TransformersAdapter
 from gpu_callbacks.adapters.uncompiled import hide_from_compiler, uncompiled
 from gpu_callbacks.live.history import History
@@ -29,7 +30,13 @@ if TYPE_CHECKING:
     from gpu_callbacks.live.run import Run
     from gpu_callbacks.render.report import Report
 
-ADAPTERS: tuple[type[Adapter], ...] = (FastaiAdapter, LightningAdapter, TransformersAdapter, LoopAdapter)
+ADAPTERS: tuple[type[Adapter], ...] = (
+    FastaiAdapter,
+    LightningAdapter,
+    TransformersAdapter,
+    LoopAdapter,
+    StrangerAdapter,
+)
 Self = TypeVar("Self", bound="GPUDiag")
 Batches = TypeVar("Batches", bound=Iterable[Any])
 A = TypeVar("A", bound=Adapter)
@@ -39,13 +46,7 @@ class GPUDiag:
     """Pass it to fastai as `cbs=`, to Lightning or Hugging Face in `callbacks=`, or put a `with` around a loop."""
 
     def __new__(cls: type[Self], *args: Any, **kwargs: Any) -> Self:
-        # Each Lightning package accepts only instances of its own Callback.
-        loaded = [sys.modules[name].Callback for name in LIGHTNINGS if hasattr(sys.modules.get(name), "Callback")]
-        # Hugging Face's has any hook that a later release adds.
-        if hasattr(sys.modules.get(CALLBACK_MODULE), "TrainerCallback"):
-            loaded.append(sys.modules[CALLBACK_MODULE].TrainerCallback)
-        missing = tuple(base for base in loaded if not issubclass(cls, base))
-        return object.__new__(_with_bases(cast(type, cls), missing) if missing else cls)
+        return object.__new__(_for_loaded_frameworks(cast(type, cls)))
 
     def __init__(
         self,
@@ -74,6 +75,10 @@ class GPUDiag:
         self._history = History()
         self._adapters = {kind: kind(self, self._settings, self._history) for kind in ADAPTERS}
         hide_from_compiler()
+
+    def _join_loaded_frameworks(self) -> None:
+        """For a framework that was imported after the callback was made."""
+        self.__class__ = _for_loaded_frameworks(type(self))
 
     def _adapter(self, kind: type[A]) -> A:
         return cast(A, self._adapters[kind])
@@ -156,9 +161,12 @@ class GPUDiag:
     def learn(self, learn: Any) -> None:
         self._adapter(FastaiAdapter).attach(learn)
 
-    def __call__(self, event: str) -> None:
+    def __call__(self, event: object = None, *others: object) -> bool | None:
+        if not isinstance(event, str):
+            return self._adapter(StrangerAdapter).on_call(event)
         if event in FastaiAdapter.events:
             self._adapter(FastaiAdapter).on_event(event)
+        return None
 
     # Lightning
 
@@ -211,14 +219,28 @@ def _passing_on(name: str) -> Callable[..., Any]:
         for kind in kinds:
             if (adapter := self._adapters[kind]).serves(first_argument):
                 return getattr(adapter, name)(*args, **kwargs)
+        if not any(adapter.serves(first_argument) for adapter in self._adapters.values()):
+            self._adapter(StrangerAdapter).on_hook()
+        elif inherited := getattr(super(GPUDiag, self), name, None):  # a subclass may have further bases
+            return inherited(*args, **kwargs)
         return None
 
     hook.__name__, hook.__qualname__ = name, f"GPUDiag.{name}"
     return hook
 
 
-for _name in {name for kind in ADAPTERS for name in kind.hooks}:
+for _name in {*STRANGERS_HOOKS, *(name for kind in ADAPTERS for name in kind.hooks)}:
     setattr(GPUDiag, _name, _passing_on(_name))
+
+
+def _for_loaded_frameworks(cls: type) -> Any:
+    """Each Lightning package accepts only its own Callback, and Hugging Face's has any hook that a release adds."""
+    names = (*((package, "Callback") for package in LIGHTNINGS), (CALLBACK_MODULE, "TrainerCallback"))
+    loaded = [base for module, name in names if (base := getattr(sys.modules.get(module), name, None))]
+    if all(issubclass(cls, base) for base in loaded):
+        return cls
+    named = vars(cls).get("_named_class", cls)
+    return _with_bases(named, tuple(base for base in loaded if not issubclass(named, base)))
 
 
 @cache

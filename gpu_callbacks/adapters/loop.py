@@ -8,9 +8,10 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from gpu_callbacks.adapters.base import STEPS, guarded
-from gpu_callbacks.adapters.passes import Iteration, PassAdapter, Watcher, user_frame
+from gpu_callbacks.adapters.passes import Iteration, PassAdapter, Watcher, loaders_of, user_frame
 from gpu_callbacks.adapters.tracked import stand_in
 from gpu_callbacks.adapters.uncompiled import hide_from_compiler
+from gpu_callbacks.adapters.untracked import UntrackedAdapter
 from gpu_callbacks.live.history import History
 from gpu_callbacks.live.settings import Settings
 from gpu_callbacks.model.containment import log
@@ -26,6 +27,7 @@ class LoopAdapter(PassAdapter):
         super().__init__(callback, settings, history)
         self._had_block = self._in_block = False
         self._told_of_late_training = False
+        self.untracked = UntrackedAdapter(callback, settings, history)
 
     # The fit
 
@@ -34,18 +36,31 @@ class LoopAdapter(PassAdapter):
         self._had_block = self._in_block = True
         monitor = self.monitor
         if monitor is None or monitor.recording.step_count:  # otherwise `iter()` came just before the block
-            self._begin_fit()
+            self._forget_fit()
+            self.untracked.listen(in_block=True)
 
     def exit(self, error: BaseException | None) -> None:
         self._in_block = False
+        if self.untracked.is_listening:
+            self.untracked.end_fit(error)
+            self.untracked.stop()
         self.finish(error)
         self._forget_fit()
 
     def track(self, loader: Any, model: Any, stage: object) -> Any:
         hide_from_compiler()
         if self._in_block:
+            self._take_over()
             self._start(model)
         return stand_in(loader, Watcher(self, Iteration(loader, model, _stage_named(stage))))
+
+    def _take_over(self) -> None:
+        if self.untracked.is_listening:
+            self._pid = os.getpid()
+            self.untracked.hand_over()
+            if self.history.running is None:
+                self._begin_fit()
+            self.faults = self.monitor.fit.faults if self.monitor else self.faults
 
     @guarded(STEPS)
     def _begin_fit(self) -> None:
@@ -74,14 +89,17 @@ class LoopAdapter(PassAdapter):
 
     @guarded(STEPS)
     def opened(self, iteration: Iteration) -> Monitor | None:
+        self._take_over()
         if self.history.running is None and not self._had_block:
             self._begin_fit()
         if (monitor := self.monitor) is None:
             self._tell_of_late_training(iteration)
             return None
         self._start(iteration.model)
-        loaders = self._open_beside_partners(iteration)
-        monitor.pass_began(iteration.stage, max(self._epoch, 0), loaders, self._model())
+        together = self._open_beside_partners(iteration)
+        if iteration.stage == "train" and self._began_epoch not in together:
+            self._epoch, self._began_epoch = self._epoch + 1, iteration
+        monitor.pass_began(iteration.stage, max(self._epoch, 0), loaders_of(together), self._model())
         return monitor
 
     def _tell_of_late_training(self, iteration: Iteration) -> None:

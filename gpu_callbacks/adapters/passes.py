@@ -44,6 +44,11 @@ class Iteration:
     exhausted: bool = False
 
 
+def loaders_of(iterations: list[Iteration]) -> Any:
+    """The one loader, or a list of several."""
+    return [one.loader for one in iterations] if len(iterations) > 1 else iterations[0].loader
+
+
 class PassAdapter(Adapter):
     source = "loop"
 
@@ -72,14 +77,11 @@ class PassAdapter(Adapter):
         """None if this pass is not recorded."""
         raise NotImplementedError
 
-    def _open_beside_partners(self, iteration: Iteration) -> Any:
-        """Gives the loader of the pass that begins, or a list of them."""
+    def _open_beside_partners(self, iteration: Iteration) -> list[Iteration]:
+        """Gives all that feed the pass that begins."""
         partners = [other for other in self._open if self._goes_along_with(other, iteration)]
-        if iteration.stage == "train" and iteration is not self._began_epoch and self._began_epoch not in partners:
-            self._epoch, self._began_epoch = self._epoch + 1, iteration
         self._open = [*(other for other in self._open if other.stage != iteration.stage), *partners, iteration]
-        loaders = [one.loader for one in (*partners, iteration)]
-        return loaders if partners else loaders[0]
+        return [*partners, iteration]
 
     def _goes_along_with(self, other: Iteration, new: Iteration) -> bool:
         """As in `zip`, or where a second loader starts again in mid-epoch. A pass that was left half-way does not."""
@@ -204,9 +206,9 @@ class Watcher:
         self._adapter.closed(self._iteration)
 
 
-def user_frame() -> FrameType:
+def user_frame(helpers: tuple[str, ...] = _LOOP_HELPERS) -> FrameType:
     """The innermost frame that is neither ours nor that of a helper for loops."""
     frame = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_LOOP_HELPERS):
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(helpers):
         frame = frame.f_back
     return frame

@@ -70,6 +70,8 @@ def _too_little_seen(fit: Evidence) -> str | None:
     if fit.from_outside or fit.is_exact:
         return None
     steps = count(int((fit.steps.stage == "train").sum()), "step")
+    if len(fit.steps) and not (fit.steps.stage == "train").any():
+        return "Too little to judge: no backward pass was seen, and every batch counts as validation"
     if fit.has_steps and fit.tail_s > max(ENOUGH_S, fit.steady_s / 2):
         return (
             f"Only {steps} were seen, and {100 * fit.tail_s / (fit.wall_s or 1):.0f}% of the time came after the last. "

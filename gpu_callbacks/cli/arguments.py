@@ -36,6 +36,14 @@ def parser() -> argparse.ArgumentParser:
     compare.add_argument("--before-fit", metavar="N", type=int, help="which fit of the run before")
     compare.add_argument("--after-fit", metavar="N", type=int, help="which fit of the run after")
 
+    run = add("run", "Diagnose the PyTorch training in a script, a module or a launcher, with no edit.")
+    run.allow_abbrev = False  # or one of the script's own flags could be taken for ours
+    run.add_argument("--out", metavar="PATH", type=Path, help="write a run folder, or a flat CSV")
+    run.add_argument("--html", metavar="FILE", type=Path, help="also write one self-contained page")
+    run.add_argument("--on-cpu", choices=("warn", "raise", "ignore"), default="warn", help="if it trains on the CPU")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments, as for python -m")
+    run.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT | -- COMMAND")
+
     watch = add("watch", "Sample any program from outside, and report when it ends.")
     watch.add_argument("--out", metavar="DIR", type=Path, help="write a run folder")
     watch.add_argument("command", nargs=argparse.REMAINDER, action=_Command, metavar="-- COMMAND")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from math import inf, isclose
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from gpu_callbacks.live.console import say
 from gpu_callbacks.record.instruments import Instruments
@@ -26,8 +26,8 @@ MEMORY_ALARM_SHARE = 0.05  # of the card: a rise this large is looked at without
 class Alerts:
     """`tick` runs on a thread of its own."""
 
-    def __init__(self, instruments: Instruments) -> None:
-        self._instruments = instruments
+    def __init__(self, instruments: Instruments, stream: TextIO | None) -> None:
+        self._instruments, self._stream = instruments, stream
         self._due_s, self._least_memory_mib = FIRST_ADVICE_S, inf
         self._verdict, self._step_s_when_told = "inconclusive", inf
         self._told_of_growth = False
@@ -47,6 +47,8 @@ class Alerts:
         self._has_imports = True
 
     def tick(self) -> float:
+        if self._instruments.recording.fit.rank:  # a loop that tracks nothing shows its rank only at its first step
+            return LONGEST_BETWEEN_ADVICE_S
         self._tell_if_stuck()
         if self._instruments.timer.counts["train"] >= FIRST_ADVICE_STEPS:
             due = self._instruments.recording.now() >= self._due_s and self._may_have_news()
@@ -66,7 +68,7 @@ class Alerts:
         since = self._instruments.timer.fetching_since
         if since and since != self._told_of_fetch and perf_counter() - since > STUCK_S:
             self._told_of_fetch = since
-            say(f"\n{stuck_text(perf_counter() - since, self._instruments.waiting_at())}")
+            say(f"\n{stuck_text(perf_counter() - since, self._instruments.waiting_at())}", self._stream)
 
     def _memory_has_risen(self) -> bool:
         allocated_mib, card_mib = self._instruments.timer.memory[0], self._instruments.recording.fit.card.memory_mib
@@ -81,7 +83,7 @@ class Alerts:
         report = diagnose(self._recent())
         if not self._told_of_growth and any(finding.id == "memory.growth" for finding in report.findings):
             self._told_of_growth = True
-            say(f"\n{early_text(report, 'memory.growth')}")
+            say(f"\n{early_text(report, 'memory.growth')}", self._stream)
         if due:
             now = self._instruments.recording.now()
             self._due_s = now + max(FIRST_ADVICE_S, min(now / 10, LONGEST_BETWEEN_ADVICE_S))
@@ -89,7 +91,7 @@ class Alerts:
             told_already = report.verdict.startswith(("cpu.", "memory.growth"))
             if report.verdict not in (self._verdict, "inconclusive") and not told_already:
                 self._verdict, self._step_s_when_told = report.verdict, self._instruments.timer.step_s
-                say(f"\n{early_text(report, report.verdict)}")
+                say(f"\n{early_text(report, report.verdict)}", self._stream)
 
     def _recent(self) -> RunData:
         """The latest steps, as if they were a whole fit."""

@@ -16,6 +16,7 @@ from gpu_callbacks.storage.facts import REWRITE_AFTER_GROWTH
 from gpu_callbacks.storage.write import open_writer
 
 WRITE_EVERY_S = 3.5  # with the time that rows take to settle, a killed run lacks under 5 s
+EARLY_WRITES_S = 1.0  # so that a fit that is killed in its first seconds leaves something
 DISK_PATIENCE_S = 20.0
 PART = "writing the run"
 
@@ -51,7 +52,7 @@ class Autosave:
         if self._fit is None or self._recording.now() >= REWRITE_AFTER_GROWTH * (self._fit.wall_s or 0):
             self._fit = self._facts()
         self._writer.append(_NewRows([self._fit], {0: self._own_new_rows(self._recording.settled_steps())}))
-        return WRITE_EVERY_S
+        return min(WRITE_EVERY_S, max(EARLY_WRITES_S, self._recording.now() / 3))
 
     def finish(self) -> None:
         """Once the recording has its last rows, its final facts and the other ranks."""

@@ -15,10 +15,10 @@ def say(text: str, stream: TextIO | None = None) -> None:
         stream.flush()
 
 
-def show(report: object) -> None:
+def show(report: object, stream: TextIO | None = None) -> None:
     """As HTML in a notebook, and else as text."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if hasattr(shell, "kernel"):
         sys.modules["IPython.display"].display(report)
     else:
-        say(f"\n{report}")
+        say(f"\n{report}", stream)

@@ -14,11 +14,17 @@ if TYPE_CHECKING:
     from gpu_callbacks.render.report import Report
 
 _latest: History | None = None
+_latest_with_results: History | None = None
 
 
 def latest_history() -> History | None:
     """That of the callback that began a fit most recently in this process."""
     return _latest
+
+
+def latest_results() -> History | None:
+    """The same, but for fits that were begun only in case the program should train."""
+    return _latest_with_results
 
 
 class RunningFit(Protocol):
@@ -27,6 +33,8 @@ class RunningFit(Protocol):
     def facts(self) -> Fit: ...
 
     def finish(self) -> None: ...
+
+    def give_way(self) -> None: ...
 
     def finish_if_idle(self) -> None: ...
 
@@ -46,6 +54,14 @@ class History:
         global _latest
         self.recordings.append(recording)
         _latest, self.running = self, running
+        self.forget_results()
+
+    def make_latest_results(self) -> None:
+        global _latest_with_results
+        _latest_with_results = self
+
+    def remove_latest(self) -> None:
+        self.recordings.pop()
         self.forget_results()
 
     def forget_results(self) -> None:

@@ -19,6 +19,7 @@ import numpy as np
 from gpu_callbacks.live import console, preflight
 from gpu_callbacks.live.alerts import Alerts
 from gpu_callbacks.live.history import History
+from gpu_callbacks.live.launch import FIT, OTHER_RANK, REPORT, Launch
 from gpu_callbacks.live.settings import Settings
 from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.errors import CPUFallbackError
@@ -47,12 +48,16 @@ class Monitor:
         history: History,
         faults: dict[str, str],
         source: str,
+        launch: Launch | None = None,
         callbacks: Iterable[Any] = (),
         top: FrameType | None = None,
         user_file: str | None = None,
         stage: Callable[[], str] | None = None,
         is_retry: bool = False,
+        in_case: bool = False,
     ) -> None:
+        """`in_case`: no training has been seen yet, and unless some is, the fit gives way to any other."""
+        self._launch, self.in_case = launch, in_case
         self._settings, self._history, self._pid = settings, history, os.getpid()
         ignore = [*settings.ignore, "cpu"] if settings.on_cpu == "ignore" else list(settings.ignore)
         self.fit = Fit(len(history.recordings), source=source, callback=history.name, ignore=ignore, faults=faults)
@@ -64,14 +69,17 @@ class Monitor:
         self.cleanups: list[Callable[[], object]] = []  # run as the fit ends, last first
         self._is_idle: Callable[[], bool] = lambda: False
         self._is_abandoned: Callable[[], bool] = lambda: False
-        self._started, self._greeted = False, is_retry
+        self.has_started, self._greeted = False, is_retry
         self._passes: dict[str, Pass] = {}
+        self._in_doubt: tuple[Any, Any] = None, None  # the loader and the model of a pass that is
         self._finishing = threading.Lock()
         self._exchange: Exchange | None = None
-        self._autosave: Autosave | None = None
+        self._autosaves: list[Autosave] = []
         self._alerts: Alerts | None = None
         self._tickers: list[Ticker] = []
         history.add(self.recording, self)
+        if not in_case:
+            history.make_latest_results()
         atexit.register(self.finish)
 
     def facts(self) -> Fit:
@@ -81,14 +89,15 @@ class Monitor:
 
     def start_with(self, model: Any, asked_before: bool = False) -> None:
         """Start on the model's device, unless the fit has started."""
-        if not self._started:
+        if not self.has_started:
             self.start(device_of(model), asked_before=asked_before)
 
     def start(
         self, device: str | None, chose_cpu: bool = False, asked_before: bool = False, local_ranks: int | None = None
     ) -> None:
         """`device` is None where there is no model to tell it."""
-        self._started, faults = True, self.fit.faults
+        self.has_started, faults = True, self.fit.faults
+        self._history.make_latest_results()
         with contained(faults, "joining the other ranks"):
             self._exchange = Exchange.join(self.fit, local_ranks)
         if message := self._check(device, chose_cpu, asked_before):
@@ -96,20 +105,33 @@ class Monitor:
                 error = CPUFallbackError(message)
                 self.finish(error)
                 raise error
-            preflight.warn(message)
+            preflight.warn(message, self._settings.stream)
         self._settle_device(device, last_chance=False)
         self._begin_saving(self.facts)
-        self._instruments.start()
-        self._tickers = [Ticker("watching for the end of the fit", faults, self._watch)]
-        if self.fit.rank == 0 and self._settings.verbose:
-            self._alerts = Alerts(self._instruments)
-            self._tickers.append(Ticker("early diagnosis", faults, self._alerts.tick))
+        self._begin_sampling()
+
+    def _begin_sampling(self) -> None:
+        if not self._tickers:
+            faults = self.fit.faults
+            self._instruments.start()
+            self._tickers = [Ticker("watching for the end of the fit", faults, self._watch)]
+            if self.fit.rank == 0 and self._settings.verbose:
+                self._alerts = Alerts(self._instruments, self._settings.stream)
+                self._tickers.append(Ticker("early diagnosis", faults, self._alerts.tick))
 
     def _begin_saving(self, facts: Callable[[], Fit]) -> None:
-        if self.fit.rank == 0 and self._settings.out and not self._autosave:
+        if self.fit.rank:
+            self._note(OTHER_RANK)
+        elif not self._autosaves and (self._settings.out or self._launch):
             from gpu_callbacks.live.autosave import Autosave
 
-            self._autosave = Autosave(self._settings.out, self.recording, facts)
+            outs = dict.fromkeys(filter(None, (self._settings.out, self._launch and self._launch.out)))
+            self._autosaves = [Autosave(out, self.recording, facts) for out in outs]
+            self._note(FIT)
+
+    def _note(self, kind: str) -> None:
+        if self._launch:
+            self._launch.note(kind, self.fit.callback, self.fit.started)
 
     def _check(self, device: str | None, chose_cpu: bool = False, asked_before: bool = False) -> str | None:
         with contained(self.fit.faults, "the check for a CPU fallback"):
@@ -136,14 +158,25 @@ class Monitor:
             with contained(self.fit.faults, "printing"):
                 line = opening_text(self.fit, describe_model(model, self.fit.model))
                 has_drawn_a_bar = self.fit.source in ("lightning", "transformers")
-                console.say(f"\n{line}" if has_drawn_a_bar else line)
+                console.say(f"\n{line}" if has_drawn_a_bar else line, self._settings.stream)
 
     # The events. Where `stage` is left out, it is that of the innermost pass: validation may run in mid-epoch.
 
-    def pass_began(self, stage: str, epoch: int, loader: Any, model: Any) -> None:
-        self._passes[stage] = self._instruments.begin_pass(stage, epoch, loader, model)
+    def pass_began(self, stage: str, epoch: int, loader: Any, model: Any, in_doubt: bool = False) -> None:
+        """A pass that is `in_doubt` is validation, unless `pass_trains` follows."""
+        self._begin_sampling()
+        self._passes[stage] = self._instruments.begin_pass(stage, epoch, loader, model, in_doubt)
+        if in_doubt:
+            self._in_doubt = loader, model
         if stage == "train" and self.fit.device:
             self.greet(model)
+
+    def pass_trains(self, epoch: int, loader: Any, model: Any) -> None:
+        if current := self._passes.pop("valid", None):
+            self._instruments.settle_pass(current, "train", epoch, loader, model)
+            self._passes["train"], self._in_doubt = current, (None, None)
+            if self.fit.device:
+                self.greet(model)
 
     def fetch_began(self, stage: str | None = None) -> None:
         """This also ends a step that is still open."""
@@ -168,15 +201,22 @@ class Monitor:
     def step_ended(self, stage: str) -> None:
         if self.timer.stage == stage:
             self.timer.end_step()
+            self._between_steps()
 
     def pass_ended(self, stage: str) -> None:
         if current := self._passes.pop(stage, None):
             self.timer.pass_ended(current)
+            if current.in_doubt:
+                self._instruments.settle_pass(current, stage, current.epoch, *self._in_doubt)
+                self._in_doubt = None, None
             self._between_steps()
 
     def loop_ended(self) -> None:
         """What follows, until `finish`, is the framework's teardown."""
         self.fit.trained_s = round(self.recording.now(), 4)
+
+    def loop_ended_with_last_step(self) -> None:
+        self.fit.trained_s = round(self.timer.last_end_s, 4)
 
     def _pass(self, stage: str | None) -> Pass | None:
         if stage:
@@ -184,7 +224,7 @@ class Monitor:
         return self._passes.get("valid") or self._passes.get("train")
 
     def _between_steps(self) -> None:
-        if self.fit.device is None and self.recording.step_count:
+        if self.fit.device is None and self.has_started and self.recording.step_count:
             self._settle_device(None, last_chance=True)
             self.greet(None)
         if self._alerts and self._alerts.awaits_imports:
@@ -216,21 +256,28 @@ class Monitor:
             import_module("gpu_callbacks.render.report")
 
     def finish_if_idle(self) -> None:
-        if self._is_idle():
+        if self.in_case or self._is_idle():
+            self.give_way()
+
+    def give_way(self) -> None:
+        """Another fit is beginning."""
+        if self.in_case and not self.has_started:
+            self.drop()
+        else:
             self.finish()
+
+    def drop(self) -> None:
+        """End the fit with no report, and leave it out of the callback's results."""
+        if self._end_recording(None):
+            self._history.remove_latest()
+            self._finish_saving()
 
     def finish(self, error: BaseException | None = None, will_retry: bool = False) -> None:
         """`will_retry`: the framework is about to begin the fit again, so no report is shown."""
-        if os.getpid() != self._pid or not self._finishing.acquire(blocking=False):
+        if not self._end_recording(error):
             return
-        self._passes = {}
-        while self.cleanups:
-            with contained(self.fit.faults, "cleaning up"):
-                self.cleanups.pop()()
-        if not self._started and isinstance(error, Exception) and (message := self._check(None)):
-            preflight.warn(message)
-        atexit.unregister(self.finish)
-        self._stop_recording(error)
+        if self.in_case:
+            self._history.make_latest_results()
         self._gather_and_save(error)
         self._history.forget_results()
         if not will_retry:
@@ -238,13 +285,27 @@ class Monitor:
         if self._exchange and isinstance(error, Exception):
             self._exchange.leave_after_failure()
 
+    def _end_recording(self, error: BaseException | None) -> bool:
+        """False if another has, or if the fit is not this process's."""
+        if os.getpid() != self._pid or not self._finishing.acquire(blocking=False):
+            return False
+        while self.cleanups:
+            with contained(self.fit.faults, "cleaning up"):
+                self.cleanups.pop()()
+        self._passes, self._in_doubt = {}, (None, None)
+        if not self.has_started and isinstance(error, Exception) and (message := self._check(None)):
+            preflight.warn(message, self._settings.stream)
+        atexit.unregister(self.finish)
+        self._stop_recording(error)
+        return True
+
     def _stop_recording(self, error: BaseException | None) -> None:
         try:
             with contained(self.fit.faults, "finishing the record"):
                 self.recording.fit = self._instruments.finish(error)
                 self.recording.fit.faults = self.fit.faults
         finally:
-            self._history.running = None
+            self._history.running = self.recording.in_doubt_from = None
             for ticker in self._tickers:
                 ticker.stop(1)
 
@@ -253,8 +314,11 @@ class Monitor:
             with contained(self.fit.faults, "gathering the other ranks"):
                 self._exchange.finish(self.recording, failed=error is not None)
         self._begin_saving(lambda: self.recording.fit)  # a fit that never started is recorded too
-        if self._autosave:
-            self._autosave.finish()
+        self._finish_saving()
+
+    def _finish_saving(self) -> None:
+        for autosave in self._autosaves:
+            autosave.finish()
 
     def _show_report(self, error: BaseException | None) -> None:
         leads = self.fit.rank == 0
@@ -263,7 +327,8 @@ class Monitor:
             return
         with contained(self.fit.faults, "the report"):
             if report := self._history.latest_report():
-                console.show(report)
-            saved = self._autosave and not self._autosave.failed
-            if leads and self.recording.step_count and not saved:
+                console.show(report, self._settings.stream)
+                self._note(REPORT)
+            saved = self._autosaves and not self._autosaves[0].failed
+            if leads and self.recording.step_count and not (saved or self._settings.on_stderr):
                 console.say(EXPORT_HINT)

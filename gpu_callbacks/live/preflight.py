@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from gpu_callbacks.analysis.wheels import has_kernels
+from gpu_callbacks.live.console import say
 from gpu_callbacks.model.containment import log
 from gpu_callbacks.model.errors import CPUFallbackWarning, InputError
 from gpu_callbacks.model.facts import Fit
@@ -35,7 +36,11 @@ def _plainly_works(fit: Fit) -> bool:
     return cuda.capability is None or has_kernels(cuda.arch_list, cuda.capability)
 
 
-def warn(message: str) -> None:
+def warn(message: str, stream: TextIO | None = None) -> None:
+    """With a stream it is printed, since somebody else's script may have turned all warnings off."""
+    if stream:
+        say(f"GPUDiag: {message}", stream)
+        return
     try:
         # With no registry it shows on every fit, where warn() would show it once.
         warnings.warn_explicit(message, CPUFallbackWarning, "GPUDiag", 0, module="gpu_callbacks")

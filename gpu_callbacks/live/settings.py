@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable
 from numbers import Real
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from gpu_callbacks.model.ids import FAMILIES, FINDING_IDS
 
@@ -17,6 +18,11 @@ class Settings(NamedTuple):
     log: bool
     ignore: tuple[str, ...]
     interval: float | None
+    on_stderr: bool = False  # under `gpudiag run`, standard output is the program's own
+
+    @property
+    def stream(self) -> TextIO | None:
+        return sys.stderr if self.on_stderr else None
 
 
 def checked(out: object, on_cpu: object, verbose: object, log: object, ignore: object, interval: object) -> Settings:

@@ -74,6 +74,15 @@ class StepTimer:
     def in_step(self) -> bool:
         return self._open is not None
 
+    @property
+    def running_s(self) -> float:
+        """How long the open step has run."""
+        return perf_counter() - self._began
+
+    @property
+    def last_end_s(self) -> float:
+        return self._last_end - self._recording.origin
+
     def pass_began(self, stage: str) -> None:
         self.end_step()
         self.stage = stage

@@ -1,0 +1,1 @@
+"""Not a part of any import: see `sitecustomize`."""

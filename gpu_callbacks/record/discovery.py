@@ -1,0 +1,71 @@
+"""Find what a loop trains, given only its loss or its optimiser's parameters.
+
+Forward hooks would change what `torch.compile` builds, and reading the loop's local variables would keep its tensors
+alive. So the model is looked for on the heap.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections import deque
+from collections.abc import Iterable
+from itertools import chain, compress, repeat, starmap, tee
+from typing import Any, NamedTuple
+
+import torch
+
+MOST_NODES = 5000  # of the graph behind a loss; an unrolled RNN has far more
+
+
+class Trained(NamedTuple):
+    model: torch.nn.Module | None
+    device: str | None
+    has_optimizer: bool  # False where the weights are updated by hand, or by an optimiser that is not torch's
+
+
+def discover(tensors: Iterable[Any]) -> Trained:
+    """Of several models that these tensors depend on, the one with the most weights among them."""
+    given = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
+    weights = _weights_behind(given)
+    devices = [tensor.device for tensor in (*weights, *given)]
+    device = next((str(one) for one in devices if one.type != "cpu"), "cpu" if devices else None)
+    found = _instances_of((torch.nn.Module, torch.optim.Optimizer))
+    modules = [one for one in found if isinstance(one, torch.nn.Module)]
+    return Trained(_owner_of(weights, modules), device, has_optimizer=len(found) > len(modules))
+
+
+def _weights_behind(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    weights = [tensor for tensor in tensors if tensor.grad_fn is None]
+    seen: set[Any] = {tensor.grad_fn for tensor in tensors} - {None}
+    waiting = deque(seen)
+    while waiting and len(seen) < MOST_NODES:
+        node = waiting.popleft()
+        if type(node).__name__ == "AccumulateGrad":
+            weights.append(node.variable)
+        earlier = {one for one, _ in node.next_functions if one is not None} - seen
+        seen |= earlier
+        waiting += earlier
+    return weights
+
+
+def _instances_of(classes: tuple[type, ...]) -> list[Any]:
+    """Built from iterators written in C, so that no other thread runs while we hold the heap's objects.
+
+    A tuple that another thread is still filling must not have a second reference. Only types are asked, since
+    `isinstance` would wake lazy objects.
+    """
+    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    is_wanted = map(issubclass, map(type, again), repeat(classes))
+    return list(compress(objects, is_wanted))
+
+
+def _owner_of(weights: list[torch.Tensor], modules: list[torch.nn.Module]) -> torch.nn.Module | None:
+    built = [module for module in modules if "_modules" in vars(module)]
+    children = {id(child) for module in built for child in module._modules.values()}
+    wanted = {id(weight) for weight in weights}
+
+    def share(module: torch.nn.Module) -> int:
+        return sum(parameter.numel() for parameter in module.parameters() if id(parameter) in wanted)
+
+    largest = max((module for module in built if id(module) not in children), key=share, default=None)
+    return largest if largest is not None and share(largest) else None

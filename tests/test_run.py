@@ -1,0 +1,163 @@
+"""`gpudiag run`, on programs that know nothing of us."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from conftest import child_environment
+
+import gpu_callbacks
+
+RUN = (sys.executable, "-m", "gpu_callbacks", "run")
+WHAT_IT_SEES = """
+import json, signal, sys
+import sitecustomize
+print(json.dumps([
+    sys.argv, __name__, sys.path, sys.stdin.read(), sitecustomize.MARK,
+    [str(signal.getsignal(number)) for number in (signal.SIGINT, signal.SIGTERM)],
+    [name for name in ("torch", "numpy", "pandas") if name in sys.modules],
+]))
+sys.exit(3)
+"""
+TRAINING = """
+import os, random, subprocess, sys, time, warnings
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+warnings.simplefilter("ignore")
+import torch
+
+class Data:
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        time.sleep(0.002)
+        return torch.rand(4) + random.random()
+
+def train(epochs, net=None, **loader):
+    net = net or torch.nn.Linear(4, 1)
+    for epoch in range(epochs):
+        for x in torch.utils.data.DataLoader(Data(), 4, **loader):
+            net(x).sum().backward()
+    return net
+"""
+
+
+def write(folder, name, text):
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_text(text)
+
+
+@pytest.mark.parametrize("words", [["code/main.py"], ["-m", "code_package.main"]])
+def test_the_program_sees_what_it_would_see_alone(words, tmp_path):
+    write(tmp_path, "code/main.py", WHAT_IT_SEES)
+    write(tmp_path, "code_package/main.py", WHAT_IT_SEES)
+    write(tmp_path, "site/sitecustomize.py", "MARK = 'the user\\'s own'")
+    environment = child_environment()
+    environment["PYTHONPATH"] += os.pathsep + str(tmp_path / "site")
+    arguments = [*words, "--out", "x", "--o", "-m", "--", "a b"]
+    alone, watched = (
+        subprocess.run([*start, *arguments], cwd=tmp_path, env=environment, input="in", capture_output=True, text=True)
+        for start in ([sys.executable], RUN)
+    )
+    assert json.loads(watched.stdout) == json.loads(alone.stdout)
+    assert watched.returncode == alone.returncode == 3
+    assert "saw no training, as the program never imported PyTorch" in watched.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "told"),
+    [
+        (["absent.py"], "absent.py: no such file"),
+        (["--", "absent"], "no such file or command"),
+        ([], "give a script"),
+        (["book.ipynb"], "with GPUDiag():"),
+        (["--on-cpu", "maybe", "train.py"], "invalid choice"),
+        (["--out", "full", "train.py"], "a file, not a folder"),
+        (["--html", ".", "train.py"], "this is a folder"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(words, told, tmp_path, monkeypatch, capsys):
+    from gpu_callbacks.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, "train.py", "open('ran', 'w')")
+    write(tmp_path, "full", "text")
+    assert main(["run", *words]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert told in line
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_shell_script_whose_training_crashes(shell, tmp_path):
+    ending = """
+torch.manual_seed(0), random.seed(0)
+net = train(2, num_workers=1)
+subprocess.run([sys.executable, "-c", "pass"])
+print(net.weight.grad.tolist(), random.random(), torch.rand(1).item())
+raise KeyError("the end")
+"""
+    write(tmp_path, "train.py", TRAINING + ending)
+    write(tmp_path, "train.sh", f'"{sys.executable}" train.py')
+    alone = shell(sys.executable, "train.py")
+    done = shell(*RUN, "--out", "run", "--html", "run.html", "train.sh")
+    assert (done.stdout, done.returncode) == (alone.stdout, 1)
+    assert done.stderr.index("[cpu.") < done.stderr.index("KeyError: 'the end'") < done.stderr.index("16 steps")
+    assert done.stderr.count("· 16 steps") == 1
+    [report] = gpu_callbacks.load(tmp_path / "run").reports
+    assert (report.steps, report.ended_by) == (16, "KeyError")
+    assert "16 steps" in (tmp_path / "run.html").read_text()
+
+
+def test_sigterm_to_every_process_still_gives_the_report(tmp_path):
+    write(tmp_path, "train.py", TRAINING + "train(10_000)")
+    command = [*RUN, "--out", "run", "--on-cpu", "ignore", "train.py"]
+    options = {"cwd": tmp_path, "env": child_environment(), "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **options) as process:
+        steps = tmp_path / "run/steps.csv"
+        while process.poll() is None and not (steps.exists() and steps.read_text().count("\n") > 10):
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGTERM)
+        told = process.communicate()[1]
+    assert process.returncode == 128 + signal.SIGTERM
+    assert f"{gpu_callbacks.load(tmp_path / 'run').report.steps} steps" in told
+
+
+def test_the_ranks_of_a_launcher_give_one_report(shell, tmp_path):
+    ending = """
+torch.distributed.init_process_group("gloo")
+train(2, torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1)))
+torch.distributed.destroy_process_group()
+"""
+    write(tmp_path, "train.py", TRAINING + ending)
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2)
+    done = shell(*RUN, "--out", "run.csv", "--on-cpu", "ignore", "--", *torchrun, "train.py")
+    assert (done.returncode, done.stderr.count("· 16 steps")) == (0, 1)
+    run = gpu_callbacks.load(tmp_path / "run.csv")
+    assert [(report.ranks, report.steps) for report in run.reports] == [(2, 16)]
+    assert set(run.steps["rank"]) == {0, 1}
+
+
+def test_forked_ranks_and_a_callback_of_the_programs_own(shell, tmp_path):
+    ending = """
+import gpu_callbacks
+def rank(number):
+    torch.distributed.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=number, world_size=2)
+    train(1)
+torch.multiprocessing.start_processes(rank, nprocs=2, start_method="fork")
+with gpu_callbacks.GPUDiag(on_cpu="ignore", verbose=False):
+    train(3)
+list(torch.utils.data.DataLoader(Data(), 4))
+print(gpu_callbacks.last().report.steps)
+"""
+    write(tmp_path, "train.py", TRAINING + ending)
+    done = shell(*RUN, "--out", "run", "--on-cpu", "ignore", "train.py")
+    assert (done.returncode, done.stdout) == (0, "24\n")
+    assert [(report.ranks, report.steps) for report in gpu_callbacks.load(tmp_path / "run").reports] == [
+        (2, 8),
+        (1, 24),
+    ]
+    assert (done.stderr.count("· 8 steps"), done.stderr.count("· 24 steps")) == (1, 1)
