@@ -26,7 +26,7 @@ from torch import nn
 
 STEPS, REAL_STEPS, WARM_UP = 300, 25, 5
 # Shares of the step. The exit status is 1 if we are above one by more than the noise.
-LIMITS = {"lightning": 0.15, "fastai": 0.15, "resnet18": 0.01}
+LIMITS = {"lightning": 0.15, "fastai": 0.15, "loop": 0.15, "resnet18": 0.01}
 
 
 class Clocked(nn.Module):
@@ -102,6 +102,15 @@ def fit_fastai(net, callbacks, folder):
     Learner(dls, net, nn.CrossEntropyLoss(), opt_func=SGD, path=folder).fit(1, cbs=callbacks)
 
 
+def fit_plain_loop(net, callbacks, folder):
+    loader, optimiser = torch.utils.data.DataLoader(batches(), None), torch.optim.SGD(net.cuda().parameters(), 0.01)
+    with callbacks[0] if callbacks else contextlib.nullcontext() as diag:
+        for x, y in diag.track(loader, model=net) if diag else loader:
+            nn.functional.cross_entropy(net(x.cuda()), y.cuda()).backward()
+            optimiser.step()
+            optimiser.zero_grad()
+
+
 def fit_real_model(net, callbacks, folder):
     """A plain loop that reads the loss at each step, so that the GPU's queue cannot hide our work."""
     data = [
@@ -126,10 +135,15 @@ def cases():
     class FastaiFloor(Floor, Callback):
         before_batch = after_batch = Floor.mark
 
+    class Untracked(GPUDiag):
+        def track(self, loader, model):
+            return loader
+
     ours, stats = {"none": None, "GPUDiag": GPUDiag}, lightning.pytorch.callbacks.DeviceStatsMonitor
     return {
         "lightning": (fit_lightning, tiny_model, {**ours, "floor": LightningFloor, "DeviceStatsMonitor": stats}),
         "fastai": (fit_fastai, tiny_model, {**ours, "floor": FastaiFloor}),
+        "loop": (fit_plain_loop, tiny_model, {**ours, "without track": Untracked}),
         "resnet18": (fit_real_model, resnet18, ours),
     }
 
