@@ -21,15 +21,9 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# On this machine's own card. Every part runs even if one fails.
+# On this machine's own card. PARTS="run tune" picks some of its parts.
 test-gpu: $(VENV)/has-test
-	$(BIN)/gpudiag check
-	rm -rf $(RESULTS)/tests $(RESULTS)/scoreboard && mkdir -p $(RESULTS)
-	status=0; \
-	$(BIN)/python -m pytest --real-gpu -m any_gpu --basetemp=$(RESULTS)/tests --junitxml=$(RESULTS)/tests.xml || status=1; \
-	$(BIN)/python benchmarks/scoreboard.py --quick --out $(RESULTS)/scoreboard || status=1; \
-	$(BIN)/python benchmarks/cost.py --turns 20 --out $(RESULTS) || status=1; \
-	exit $$status
+	$(BIN)/python benchmarks/on_a_card.py --out $(RESULTS) $(if $(PARTS),--only $(PARTS))
 
 # The lower bounds of pyproject.toml, on the CPU. They need Python 3.10 or 3.11.
 test-oldest:
