@@ -329,8 +329,13 @@ CASES = [
 ]
 
 
+SEES_AN_IF = pytest.mark.xfail(sys.version_info < (3, 11), reason="there an `if` looks like a loop", strict=True)
+
+
 @pytest.mark.parametrize(("name", "where", "prepare"), CASES, ids=[case[0] for case in CASES])
-def test_work_is_named_from_its_stacks(files, name, where, prepare):
+def test_work_is_named_from_its_stacks(files, name, where, prepare, request):
+    if name in ("nan-check", "tensor-test"):
+        request.applymarker(SEES_AN_IF)
     prepare(files)()  # so that imports are done
     assert names(prepare(files), where)[0] == name
 
@@ -499,7 +504,10 @@ def checks(*row_names, framework="loop"):
 
 
 @pytest.mark.parametrize("key", [key for key, code in CODE.items() if code], ids="-".join)
-def test_pasted_code_gives_what_the_slow_way_gave(key, files, tmp_path, monkeypatch):
+def test_pasted_code_gives_what_the_slow_way_gave(key, files, tmp_path, monkeypatch, request):
+    if key[0] in TRAINER_CASES:
+        request.applymarker(SEES_AN_IF)
+
     def paste(**users_names):
         exec("\n".join(CODE[key]), users_names)
         return SimpleNamespace(**users_names)
