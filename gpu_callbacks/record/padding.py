@@ -67,8 +67,6 @@ class PaddingSampler:
         device = tensors[0].device
         if device.type == "cpu":
             self._add(tensors, self._take_count())
-        elif device.type != "cuda":
-            self._readings += 1
         elif not torch.cuda.is_current_stream_capturing():
             self.collect()
             if self._copy is None:
@@ -110,7 +108,7 @@ def _tokens_and_masks(batch: Any) -> list[torch.Tensor]:
     often need one length.
     """
     with torch._C.DisableTorchFunctionSubclass():
-        tensors = [one for one in islice(tensors_in(batch), MOST_TENSORS) if _is_dense(one)]
+        tensors = [one for one in islice(tensors_in(batch), MOST_TENSORS) if _can_be_read(one)]
         first = next((one for one in tensors if one.dim() == 2 and one.dtype in _TOKEN_TYPES), None)
         if first is None or any(one.is_floating_point() and one.numel() > first.numel() for one in tensors):
             return []
@@ -118,8 +116,9 @@ def _tokens_and_masks(batch: Any) -> list[torch.Tensor]:
         return [one.detach().as_subclass(torch.Tensor) for one in alike] if len(alike) > 1 else []
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() > 0
+def _can_be_read(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.numel() > 0 and tensor.device.type in ("cpu", "cuda")
 
 
 def _is_like(tensor: torch.Tensor, first: torch.Tensor) -> bool:
