@@ -1,7 +1,7 @@
 """Set `tune` against a full grid search, and its advice against real fits.
 
 The grid runs a third of a fit with each of its settings. Then whole fits are timed with the grid's best settings, with
-those that `tune` advised, and with the present ones. Each fit and each `tune` runs in a fresh process.
+those that `tune` advised, and with the present ones. Each job runs in a fresh process.
 """
 
 import argparse
@@ -60,13 +60,19 @@ def time_tune(name):
     return {**tuning.to_dict(), "seconds": time.perf_counter() - began, "text": str(tuning)}
 
 
-def warmed_up(function, name, *arguments):
+def in_a_fresh_process(name, function, *arguments):
+    import_frameworks()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(warmed_up, name, function, *arguments).result()
+
+
+def warmed_up(name, function, *arguments):
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     torch.manual_seed(0)
     with contextlib.redirect_stdout(io.StringIO()):
         JOBS[name].warm_up()
-        return function(name, *arguments)
+        return function(*arguments)
 
 
 class Results:
@@ -78,10 +84,9 @@ class Results:
 
     def measure(self, key, function, *arguments):
         if key not in self.known:
-            import_frameworks()
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-                self.known[key] = process.submit(warmed_up, function, self.name, *arguments).result()
+            self.known[key] = function(self.name, *arguments)
             self.path.write_text(json.dumps(self.known, indent=1))
+            gc.collect()  # which ends a fit's persistent workers
         return self.known[key]
 
     def fit(self, change, epochs, turn=0):
@@ -106,8 +111,20 @@ def import_frameworks():
         gc.freeze()  # in a fork, a full collection copies the whole heap
 
 
+def search_the_grid(results):
+    """Gives the best settings, and the time that the search took. It ends where workers crash."""
+    job, timed = JOBS[results.name], []
+    for settings in grid_of(job):
+        fit = results.fit(settings, job.epochs // 3)
+        if "error" not in fit:
+            timed.append((fit["seconds"], settings))
+        elif settings["num_workers"]:
+            break
+    return min(timed, key=lambda one: one[0])[1], sum(seconds for seconds, _ in timed)
+
+
 def score(results, with_grid):
-    job, tuning = JOBS[results.name], results.measure("tune", time_tune)
+    tuning = results.measure("tune", time_tune)
     advised_s = results.fit_s(tuning["change"], REPEATS if with_grid else 1)
     row = {
         "name": results.name,
@@ -117,12 +134,8 @@ def score(results, with_grid):
         "tune_s": tuning["seconds"],
     }
     if with_grid:
-        grid = [(settings, results.fit(settings, job.epochs // 3)) for settings in grid_of(job)]
-        best, _ = min((one for one in grid if "error" not in one[1]), key=lambda one: one[1]["seconds"])
-        row |= {
-            "grid_s": sum(fit["seconds"] for _, fit in grid),
-            "of_the_best": results.fit_s(best, REPEATS) / advised_s,
-        }
+        best, grid_s = search_the_grid(results)
+        row |= {"grid_s": grid_s, "of_the_best": results.fit_s(best, REPEATS) / advised_s}
     return row
 
 
@@ -166,7 +179,7 @@ def main():
             results = Results(folder, name)
             if arguments.retune:
                 results.known.pop("tune", None)
-            rows.append(score(results, with_grid=not arguments.quick))
+            rows.append(in_a_fresh_process(name, score, results, not arguments.quick))
             print(line_of(rows[-1]), flush=True)
     verdicts = list(targets(rows))
     for text, is_met in verdicts:

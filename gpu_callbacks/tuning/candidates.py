@@ -22,7 +22,7 @@ PAGEABLE_MIB_PER_S = 6000
 WORTH_A_TRIAL = 0.03  # of a step or an epoch
 COSTLY_START = 0.1  # of an epoch
 BUSY = 0.7  # workers that fetch for less of their time are held up by something that more of them would share
-SPARE = 1.25  # workers for each that would be busy all the time
+SPARE = 1.2  # workers for each that would be busy all the time
 DEEP_PREFETCH = 4
 
 
@@ -50,7 +50,7 @@ class Candidates:
         is_the_recorded_step = not change.keys() & PERMISSIONS.keys()
         if is_the_recorded_step and (setting := best_workers(self._whole_fit(), ("train",), fixes.together())):
             return self._with_workers(change, setting.change["num_workers"])
-        enough = math.ceil(SPARE * self._fetching(change).batch_s / ceiling.step_s) if ceiling else 1
+        enough = self._enough_workers(change, ceiling)
         return self._with_workers(change, max(self.workers(change), min(enough, self._workers_the_cores_feed())))
 
     def _whole_fit(self) -> Evidence:
@@ -60,11 +60,13 @@ class Candidates:
         whole.workload = Workload(replace(self._fit.workload.train, steps=steps, passes=passes, per_epoch_s={}))
         return whole
 
-    def with_more_workers(self, change: Change, speed: Speed) -> Change | None:
+    def with_more_workers(self, change: Change, speed: Speed, ceiling: Speed | None) -> Change | None:
         count = self.workers(change)
         if not count or self._busy_workers(change, speed) < BUSY * count:
             return None
-        return self._with_workers(change, max(count, min(2 * count, self._workers_the_cores_feed())))
+        enough = self._enough_workers(change, ceiling)
+        more = enough if count < enough < 2 * count else 2 * count
+        return self._with_workers(change, max(count, min(more, self._workers_the_cores_feed())))
 
     def with_fewer_workers(self, change: Change, speed: Speed | None) -> Change | None:
         count = self.workers(change)
@@ -84,8 +86,9 @@ class Candidates:
         return None
 
     def with_other_pinning(self, change: Change, speed: Speed) -> Change | None:
-        copy_s = self._batch_mib(change) / PAGEABLE_MIB_PER_S
-        if self._job.device.type != "cuda" or self.present.holds_cuda or copy_s < WORTH_A_TRIAL * speed.step_s:
+        """Beside speeding up the copy, its thread takes the batches from the workers."""
+        at_stake_s = self._batch_mib(change) / PAGEABLE_MIB_PER_S + (fixes.RECEIVE_S if self.workers(change) else 0)
+        if self._job.device.type != "cuda" or self.present.holds_cuda or at_stake_s < WORTH_A_TRIAL * speed.step_s:
             return None
         return self._changed(change, pin_memory=not change.get("pin_memory", self.present.pin_memory))
 
@@ -148,6 +151,9 @@ class Candidates:
     def _busy_workers(self, change: Change, speed: Speed) -> float:
         """How many would give this speed if none ever waited for another."""
         return self._fetching(change).batch_s / speed.step_s
+
+    def _enough_workers(self, change: Change, ceiling: Speed | None) -> int:
+        return math.ceil(SPARE * self._busy_workers(change, ceiling)) if ceiling else 1
 
     def _workers_the_cores_feed(self) -> int:
         """Where the recording does not show how much a worker computes, trials have to."""

@@ -15,11 +15,12 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from gpu_callbacks.adapters.tracked import Tracked
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
 from gpu_callbacks.record.objects import loaders_in
-from gpu_callbacks.tuning.watchdog import Watchdog
+from gpu_callbacks.tuning.watchdog import Hung, Watchdog
 
 T = TypeVar("T")
 _WRAPPED = ("base_dataloader", "_dataloader")  # accelerate, Fabric
 _END = object()
+STOPPING_PATIENCE_S = 6.0
 
 
 def untracked(loader: Any) -> Any:
@@ -157,7 +158,8 @@ class TrialLoader:
             with suppress(RuntimeError):
                 worker.join(1)
             worker.kill()
-        with suppress(RuntimeError):
+        # The thread that pins batches may wait for ever for the rest of a dead worker's message.
+        with suppress(RuntimeError, Hung), Watchdog(STOPPING_PATIENCE_S):
             self.stop()
 
 

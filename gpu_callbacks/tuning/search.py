@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -20,7 +20,7 @@ from gpu_callbacks.tuning.speed import Speed
 from gpu_callbacks.tuning.trials import Bench, Result
 
 SMALLEST_GAIN = 1.04  # two fits with the same settings can differ by less
-STEP_FORWARD = 1.03  # from one candidate to the next
+STEP_FORWARD = 1.02  # from one candidate to the next
 WORTH_OTHER_ARITHMETIC = 1.05
 STANDARD_ERRORS = 2
 FEWEST_BATCHES = 4  # in an epoch
@@ -92,7 +92,7 @@ class Search:
         if not best.speed or _is_near(best, ceiling) or not self._has_time() or not (candidates := self.candidates):
             return best
         best = self._best_workers(candidates, best, ceiling)
-        for propose in (candidates.with_persistent_workers, candidates.with_other_pinning, candidates.without_workers):
+        for propose in (candidates.with_persistent_workers, candidates.without_workers):
             best = self._improved(best, propose, ceiling)
         if not _keeps_up(best, ceiling):
             best = self._improved(best, candidates.with_deeper_prefetching, ceiling)
@@ -100,12 +100,16 @@ class Search:
 
     def _best_workers(self, candidates: Candidates, start: Result, ceiling: Result) -> Result:
         """The model's pick, and from there more for as long as they help, or else fewer."""
-        picked = self._try(candidates.by_the_model(start.change, ceiling.speed)) or start
+        pick = candidates.by_the_model(start.change, ceiling.speed)
+        picked = self._try(pick or candidates.with_fewer_workers(start.change, start.speed)) or start
         if not picked.speed:  # they may be too many for the memory
             return _faster(start, self._try(candidates.with_fewer_workers(picked.change, None)))
-        best = picked
+        if candidates.workers(picked.change) < candidates.workers(start.change):
+            picked = _faster(start, picked)
+        best = picked = self._improved(picked, candidates.with_other_pinning, ceiling)
+        with_more_workers = partial(candidates.with_more_workers, ceiling=ceiling.speed)
         while not _keeps_up(best, ceiling):
-            if (more := self._improved(best, candidates.with_more_workers, ceiling)) is best:
+            if (more := self._improved(best, with_more_workers, ceiling)) is best:
                 break
             best = more
         if best is picked:
