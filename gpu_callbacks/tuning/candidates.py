@@ -98,7 +98,8 @@ class Candidates:
         if not (self._has_torchs_settings and count) or (self.present.prefetch_factor or 2) >= DEEP_PREFETCH:
             return None
         deeper = self._changed(change, prefetch_factor=DEEP_PREFETCH)
-        return deeper if self.fits_memory(deeper) and self._busy_workers(change, speed) < count / 1.1 else None
+        have_time = SPARE * self._busy_workers(change, speed) < count < self._workers_the_cores_feed()
+        return deeper if have_time and self.fits_memory(deeper) else None
 
     def fits_memory(self, change: Change) -> bool:
         return self.workers(change) <= self._room_for_workers(change)
@@ -114,12 +115,12 @@ class Candidates:
             count = present if self.obstacle else max(present, min(count, int(self._room_for_workers(change))))
         if count == self.workers(change):
             return None
-        kept = {name: value for name, value in change.items() if name not in ("persistent_workers", "prefetch_factor")}
         if count == 0:
-            return self._changed(kept, num_workers=0, persistent_workers=False, prefetch_factor=None)
+            arithmetic = {name: value for name, value in change.items() if name in PERMISSIONS}
+            return self._changed(arithmetic, num_workers=0, persistent_workers=False, prefetch_factor=None)
         if self._may_keep_workers:
             return self._changed(change, num_workers=count, persistent_workers=True)
-        return self._changed(kept, num_workers=count)
+        return self._changed(change, num_workers=count)
 
     def _changed(self, change: Change, **settings: object) -> Change:
         """Without what is the present setting anyway."""
@@ -158,4 +159,4 @@ class Candidates:
     def _workers_the_cores_feed(self) -> int:
         """Where the recording does not show how much a worker computes, trials have to."""
         cpu_share, _ = self._fit.loader_shares("train") or (0.5, 0.0)
-        return math.ceil((self._fit.cores or 1) / max(cpu_share, 0.01))
+        return math.ceil((self._fit.cores or 1) / max(cpu_share, 0.01) - 0.25)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.record.instruments import Instruments
 from gpu_callbacks.record.machine import describe_machine
@@ -13,23 +14,27 @@ from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.tuning.jobs.base import Job
 
 SAMPLE_EVERY_S = 0.1
+PART = "recording a trial"
 
 
 class Recorder:
     def __init__(self, job: Job) -> None:
-        self._job = job
-        self._recording: Recording | None = None
+        self._job, self._faults = job, dict[str, str]()
         self._instruments: Instruments | None = None
+        self._finished: Recording | None = None
         self._epoch = 0
 
     def start(self) -> None:
-        self._recording = Recording(Fit(source=self._job.source, machine=describe_machine()))
-        self._instruments = Instruments(self._recording, SAMPLE_EVERY_S, user_file=self._job.user_file)
-        self._instruments.use_device(str(self._job.device))
-        self._instruments.start()
+        with contained(self._faults, PART):
+            recording = Recording(Fit(source=self._job.source, machine=describe_machine()))
+            self._instruments = Instruments(recording, SAMPLE_EVERY_S, user_file=self._job.user_file)
+            self._instruments.use_device(str(self._job.device))
+            self._instruments.start()
 
     def epoch(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
-        assert self._instruments
+        if self._instruments is None or self._faults:
+            yield from batches
+            return
         timer = self._instruments.timer
         current = self._instruments.begin_pass("train", self._epoch, loader, next(iter(self._job.models), None))
         self._epoch += 1
@@ -42,16 +47,20 @@ class Recorder:
         timer.pass_ended(current)
 
     def finish(self) -> None:
-        assert self._instruments and self._recording
-        self._recording.fit = self._instruments.finish(None)
+        if (instruments := self._instruments) and not self._faults:
+            self._instruments = None
+            with contained(self._faults, PART):
+                instruments.recording.fit = instruments.finish(None)
+                self._finished = instruments.recording
 
     def close(self) -> None:
-        """After an error too."""
-        if self._instruments and self._recording and not self._recording.fit.finished:
+        """After an error."""
+        if self._instruments:
             self._instruments.close()
         self._instruments = None
 
-    def evidence(self) -> Evidence:
-        assert self._recording
-        data = self._recording.data()
+    def evidence(self) -> Evidence | None:
+        if self._finished is None:
+            return None
+        data = self._finished.data()
         return Evidence(data, data.fits[0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
@@ -32,15 +33,18 @@ class Held(NamedTuple):
     samples: float | None
 
 
+@dataclass
 class Script:
     """Its `batches` run inside the framework's loop."""
 
-    def __init__(self, job: Job, change: Change) -> None:
-        self.job, self.change = job, change
-        self.loader: TrialLoader | None = None
-        self.samples_read = 0.0
-        self.warm_up_s = 0.0
-        self.speed: Speed | None = None
+    job: Job
+    change: Change
+    held: list[Held]
+    limits: Limits
+    loader: TrialLoader | None = field(default=None, init=False)
+    samples_read: float = field(default=0.0, init=False)
+    warm_up_s: float = field(default=0.0, init=False)
+    speed: Speed | None = field(default=None, init=False)
 
     def before_training(self) -> None:
         pass
@@ -54,16 +58,14 @@ class Script:
         self.loader = None
 
 
+@dataclass
 class FirstBatches(Script):
     """Trains on a few batches, and keeps them for the ceiling and for warming up later trials."""
 
-    def __init__(self, job: Job, change: Change, samples_read: float, limits: Limits) -> None:
-        super().__init__(job, change)
-        self._read_before, self._limits = samples_read, limits
-        self.held: list[Held] = []
+    read_before: float  # samples
 
     def before_training(self) -> None:
-        self.loader = _trial_loader(self.job, self.change, self._read_before)
+        self.loader = _trial_loader(self.job, self.change, self.read_before)
 
     def batches(self, watchdog: Watchdog) -> Iterator[Any]:
         assert self.loader
@@ -76,48 +78,49 @@ class FirstBatches(Script):
             held_mib = len(self.held) * ((facts.batch_mib or 0) + (facts.batch_gpu_mib or 0))
             if len(self.held) == MOST_HELD or held_mib > MOST_HELD_MIB:
                 break
-            if time.perf_counter() - began > self._limits.longest_s:
+            if time.perf_counter() - began > self.limits.longest_s:
                 break
         self.samples_read = _samples_read(len(self.held), facts)
         self.loader.stop()
 
 
+@dataclass
 class _Timed(Script):
-    def __init__(self, job: Job, change: Change, held: list[Held], limits: Limits, patience_s: float) -> None:
-        super().__init__(job, change)
-        self._held, self._limits, self._patience_s = held, limits, patience_s
+    patience_s: float  # for a step, once it has warmed up
 
     def _warm_up(self, watchdog: Watchdog) -> Iterator[Any]:
         """Before the loader starts, so that workers cannot fetch ahead during a slow first step."""
         began, accumulation = time.perf_counter(), self.job.accumulation
         steps = MOST_HELD if self.change.get("compile") else WARM_UP_STEPS  # a second shape compiles again
-        for batch, _ in islice(cycle(self._held), accumulation * math.ceil(steps / accumulation)):
+        for batch, _ in islice(cycle(self.held), accumulation * math.ceil(steps / accumulation)):
             yield copied(batch)
         wait_for(self.job.device)
         self.warm_up_s = time.perf_counter() - began
-        watchdog.patience_s = self._patience_s
+        watchdog.patience_s = self.patience_s
         watchdog.start_again()
 
 
+@dataclass
 class Ceiling(_Timed):
     """Replays batches that are loaded already."""
 
-    on_the_device = True
+    on_the_device: bool
 
     def batches(self, watchdog: Watchdog) -> Iterator[Any]:
         if self.on_the_device:
-            self._held = [Held(moved(batch, self.job.device), samples) for batch, samples in self._held]
+            self.held = [Held(moved(batch, self.job.device), samples) for batch, samples in self.held]
         yield from self._warm_up(watchdog)
         rhythm = Rhythm(accumulation=self.job.accumulation)
-        timing = Timing(self.job.device, rhythm, self._limits)
-        yield from timing.batches(lambda: ((copied(batch), samples or 1) for batch, samples in cycle(self._held)))
+        timing = Timing(self.job.device, rhythm, self.limits)
+        yield from timing.batches(lambda: ((copied(batch), samples or 1) for batch, samples in cycle(self.held)))
         self.speed = speed_of(timing.epochs, rhythm, Start(), False, BATCHES_OF_A_STREAM, 1)
 
 
+@dataclass
 class Loading(_Timed):
     """Runs the start of a real epoch."""
 
-    read_before = 0.0  # samples
+    read_before: float  # samples
     recorder: Recorder | None = None
 
     def before_training(self) -> None:
@@ -132,7 +135,7 @@ class Loading(_Timed):
         loader.time_out(watchdog)
         facts = describe_loader(loader.loader)
         rhythm = Rhythm(facts.num_workers or 0, facts.prefetch_factor or 2, job.accumulation)
-        timing = Timing(job.device, rhythm, self._limits)
+        timing = Timing(job.device, rhythm, self.limits)
         batches, epochs = size_of_the_fit(job, length_of(loader.loader))
         if self.recorder:
             self.recorder.start()

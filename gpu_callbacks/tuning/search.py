@@ -43,7 +43,6 @@ class Search:
         self.winner: Result | None = None
         self.unconfirmed: Result | None = None
         self.compiling: Compiling | None = None
-        self.recorded: Evidence | None = None
         self.obstacle: str | None = None  # to more workers
         self.notes: list[str] = []
         self.ran_out_of_time = False
@@ -61,10 +60,12 @@ class Search:
             self._try_compiling()
         if self._best.rate >= SMALLEST_GAIN * self.present.rate:
             self._confirm()
+        elif not _is_near(self.present, self._measure_ceiling({})):
+            self._bench.trial("again", {})  # without the cost of recording, which would raise the ceiling
 
     @property
     def present_rate(self) -> float:
-        """The faster of its measurements, since the first may have met a cold cache."""
+        """The faster of its measurements, since the first was recorded and may have met a cold cache."""
         return max(one.rate for one in self._bench.results if not one.change and one.kind != "ceiling")
 
     def ceiling_for(self, change: Change) -> Result | None:
@@ -72,9 +73,11 @@ class Search:
         return self._ceilings.get(_key(_arithmetic_of(change)))
 
     @cached_property
+    def recorded(self) -> Evidence | None:
+        return self._bench.recorder.evidence()
+
+    @cached_property
     def candidates(self) -> Candidates | None:
-        """On first use, since a job whose loader keeps up needs no recording."""
-        self.recorded = self._bench.record()
         if not has_settings(self._job.loader):
             self.notes.append("The loader is no DataLoader, so it has no settings to try")
         elif self.recorded is None:

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.workers import SPAWN_S
 from gpu_callbacks.model.containment import one_line
 from gpu_callbacks.model.errors import InputError
@@ -28,7 +27,8 @@ from gpu_callbacks.tuning.speed import Speed
 from gpu_callbacks.tuning.timing import Limits
 from gpu_callbacks.tuning.watchdog import Hung, Watchdog
 
-SHORTEST_TRIAL_S = 0.5
+SHORTEST_TRIAL_S = 0.4
+SHORTEST_RECORDING_S = 0.5  # the rules tell a slow line from a hiccup only after this long
 LONGEST_SHARE, CUT_OFF_SHARE = 1 / 30, 1 / 5  # of the budget, for a noisy trial and for one of slow steps
 FIRST_STEP_PATIENCE_S, STEP_PATIENCE_S = 10.0, 3.0
 SLOWER_THAN_EVER = 3  # a step that takes this many times the longest so far has hung
@@ -64,6 +64,7 @@ class Bench:
         most_steps = job.most_steps - MOST_HELD * job.accumulation
         self._limits = Limits(min(SHORTEST_TRIAL_S, longest_s), longest_s, budget_s * CUT_OFF_SHARE, most_steps)
         self._held: dict[int | None, list[Held]] = {}  # by a change's batch size
+        self.recorder = Recorder(job)  # of the first trial
         self._samples_read = 0.0
         self._ceiling_on_the_device = True
 
@@ -76,24 +77,14 @@ class Bench:
         return all(held.samples for held in self._held.get(None, ()))
 
     def trial(self, kind: Kind, change: Change) -> Result:
-        return self._kept(self._measure(kind, change, Loading))
+        return self._kept(self._measure(kind, change))
 
     def ceiling(self, change: Change) -> Result:
-        result = self._measure("ceiling", change, Ceiling)
+        result = self._measure("ceiling", change)
         if result.outcome.startswith(("crashed", "out of memory")) and not change and self.job.device.type != "cpu":
             self._ceiling_on_the_device = False  # the step may need its batch on the CPU
-            result = self._measure("ceiling", change, Ceiling)
+            result = self._measure("ceiling", change)
         return self._kept(result)
-
-    def record(self) -> Evidence | None:
-        """Of the present settings. Its time is no result, since recording has a cost."""
-        self._announce("present", {})
-        # The rules tell a slow line from a hiccup only after a while.
-        shortest_s = min(2 * SHORTEST_TRIAL_S, 4 * self._limits.shortest_s)
-        limits = replace(self._limits, shortest_s=shortest_s, longest_s=shortest_s)
-        script = Loading(self.job, {}, self._held[None], limits, self._patience_s({}))
-        script.read_before, script.recorder = self._samples_read, Recorder(self.job)
-        return script.recorder.evidence() if self._run(script) == OK else None
 
     def close(self) -> None:
         self._held = {}
@@ -102,24 +93,30 @@ class Bench:
         self.results.append(result)
         return result
 
-    def _measure(self, kind: Kind, change: Change, script_class: type[Ceiling | Loading]) -> Result:
+    def _measure(self, kind: Kind, change: Change) -> Result:
         self._announce(kind, change)
         began, size = time.perf_counter(), change.get("batch_size")
         if size not in self._held and (outcome := self._hold_batches(change, raises=kind == "present")) != OK:
             return Result(kind, change, outcome, seconds=time.perf_counter() - began)
-        script = script_class(self.job, change, self._held[size], self._limits, self._patience_s(change))
-        if isinstance(script, Loading):
-            script.read_before = self._samples_read
-        else:
-            script.on_the_device = self._ceiling_on_the_device
+        script = self._script(kind, change, self._held[size])
         outcome = self._run(script, raises=kind == "present")
         if outcome == OK and script.speed is None:
             outcome = "too few steps to time"
         speed = script.speed if outcome == OK else None
         return Result(kind, change, outcome, speed, time.perf_counter() - began, script.warm_up_s)
 
+    def _script(self, kind: Kind, change: Change, held: list[Held]) -> Script:
+        limits, patience_s = self._limits, self._patience_s(change)
+        if kind == "ceiling":
+            return Ceiling(self.job, change, held, limits, patience_s, self._ceiling_on_the_device)
+        if kind != "present":
+            return Loading(self.job, change, held, limits, patience_s, self._samples_read)
+        shortest_s = min(SHORTEST_RECORDING_S, self._limits.cut_off_s)
+        limits = replace(limits, shortest_s=shortest_s, longest_s=max(shortest_s, limits.longest_s))
+        return Loading(self.job, change, held, limits, patience_s, self._samples_read, self.recorder)
+
     def _hold_batches(self, change: Change, raises: bool) -> str:
-        script = FirstBatches(self.job, change, self._samples_read, self._limits)
+        script = FirstBatches(self.job, change, [], self._limits, self._samples_read)
         outcome = self._run(script, raises)
         if outcome == OK and not script.held:
             raise InputError("The loader gave no batch")
