@@ -1,4 +1,4 @@
-"""The demo: a fit with a slow loader, its diagnosis, and the same fit with the advice applied."""
+"""The demo: a fit with a slow loader, its diagnosis, the same fit with the advice applied, and `tune`."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from gpu_callbacks.adapters.callback import GPUDiag
 from gpu_callbacks.live.console import say
 from gpu_callbacks.model.units import duration
 from gpu_callbacks.render.report import Report
+from gpu_callbacks.tuning.tune import tune
 
 IMAGES, BATCH_SIZE, EPOCHS, LATENCY_S = 1600, 16, 2, 0.003
+TUNE_BUDGET_S = 10
 
 
 class RemoteImages(Dataset[tuple[torch.Tensor, int]]):
@@ -31,21 +33,30 @@ class RemoteImages(Dataset[tuple[torch.Tensor, int]]):
         return image, index % 10
 
 
+class _Training:
+    def __init__(self, device: str) -> None:
+        width = 32 if device == "cpu" else 1024
+        layers = [nn.Conv2d(1, width, 3), nn.ReLU(), nn.Conv2d(width, width, 3), nn.ReLU()]
+        self.model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(width * 12 * 12, 10)).to(device)
+        self.optimiser, self._device = torch.optim.SGD(self.model.parameters(), lr=0.01), device
+
+    def step(self, batch: tuple[torch.Tensor, torch.Tensor]) -> None:
+        images, labels = batch
+        loss = nn.functional.cross_entropy(self.model(images.to(self._device)), labels.to(self._device))
+        self.optimiser.zero_grad()
+        loss.backward()
+        self.optimiser.step()
+
+
 def _fit(device: str, settings: dict[str, Any], epochs: int = EPOCHS, batches: int | None = None) -> Report:
-    width = 32 if device == "cpu" else 1024
-    layers = [nn.Conv2d(1, width, 3), nn.ReLU(), nn.Conv2d(width, width, 3), nn.ReLU()]
-    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(width * 12 * 12, 10)).to(device)
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.01)
+    training = _Training(device)
     loader = DataLoader(
         RemoteImages(), BATCH_SIZE, sampler=range(batches * BATCH_SIZE) if batches else None, **settings
     )
     with GPUDiag(verbose=False, on_cpu="ignore") as diag:
         for _ in range(epochs):
-            for images, labels in diag.track(loader, model=model):
-                loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
-                optimiser.zero_grad()
-                loss.backward()
-                optimiser.step()
+            for batch in diag.track(loader, model=training.model):
+                training.step(batch)
     assert diag.report is not None
     return diag.report
 
@@ -58,14 +69,21 @@ def run_demo(check: Report) -> int:
     say(f"Training a small network on {device}{reason}. Each image takes {LATENCY_S * 1000:.0f} ms to read.\n")
     _fit(device, {}, epochs=1, batches=3)  # so that neither fit pays for starting CUDA
     say(str(slow := _fit(device, {})))
+    _try_the_advice(device, slow)
+    say("\nA prediction cannot know this machine. tune(step, loader, restore=[model, optimiser]) measures it:")
+    training, loader = _Training(device), DataLoader(RemoteImages(), BATCH_SIZE)
+    tune(training.step, loader, restore=[training.model, training.optimiser], budget_s=TUNE_BUDGET_S)
+    return 0
+
+
+def _try_the_advice(device: str, slow: Report) -> None:
     advice = next((finding for finding in slow.findings if finding.change and finding.id.startswith("data.")), None)
     if advice is None:
         say("\nOn this machine, no loader setting is predicted to help.")
-        return 0
+        return
     say(f"\nThe same fit with {', '.join(f'{name}={value}' for name, value in advice.change.items())}:")
     before_s, after_s = slow.wall_s or 0, _fit(device, advice.change).wall_s or 0
     say(
         f"  predicted {advice.speedup:.1f}× faster, "
         f"measured {before_s / after_s:.1f}× ({duration(after_s)} instead of {duration(before_s)})"
     )
-    return 0
