@@ -89,6 +89,7 @@ def test_the_demo_shows_the_predicted_gain_beside_the_measured_one(shell):
     output = shell(*GPUDIAG, "demo").stdout
     assert "data.io-bound" in output and "in __getitem__" in output
     assert re.search(r"predicted \d+\.\d× faster, measured \d+\.\d×", output)
+    assert "ceiling (no loading)" in output.partition("GPUDiag tune")[2]
 
 
 def test_watch_passes_on_output_and_exit_status(shell):

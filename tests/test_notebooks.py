@@ -43,3 +43,9 @@ def test_a_notebook_tells_its_story_on_a_gpu(shell, tmp_path, on_gpu, name, expe
     text = outputs(shell, tmp_path, name, *on_gpu, tflops=100)
     assert [part for part in [*expected, "GPU busy", "text/html"] if part not in text] == []
     assert "CPUFallbackWarning" not in text
+
+
+@pytest.mark.any_gpu
+def test_the_notebook_on_tune_shows_its_table_and_plot(shell, tmp_path, on_gpu):
+    text = outputs(shell, tmp_path, "tune", *on_gpu)
+    assert [part for part in ["ceiling (no loading)", "data:image/png", "Trained with"] if part not in text] == []

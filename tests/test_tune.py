@@ -72,20 +72,22 @@ def test_it_stops_at_the_ceiling_when_the_loader_keeps_up(monkeypatch):
     assert tuning.trials.samples_per_s.tolist() == pytest.approx([800, 800])
 
 
-@pytest.mark.parametrize(("lasts", "advised"), [(True, {"batch_size": 16}), (False, {})])
-def test_a_gain_is_advised_only_if_it_comes_again(lasts, advised, monkeypatch):
-    clock, sizes = [0.0], []
+def test_a_gain_is_advised_only_if_it_comes_again(monkeypatch):
+    def tuned(fades_after_s):
+        clock = [0.0]
 
-    def step(batch):
-        sizes.append(len(batch[0]))
-        has_faded = not lasts and clock[0] > 4.0
-        clock[0] += 0.02 if len(batch[0]) == 8 or not has_faded else 0.05
+        def step(batch):
+            clock[0] += 0.05 if len(batch[0]) > 8 and clock[0] > fades_after_s else 0.02
 
-    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    tuning = tune(step, DataLoader(Points(), 8), restore=[], allow="batch_size", verbose=False)
-    assert [trial.speedup for trial in tuning.rows if trial.kind == "candidate"] == [pytest.approx(2)]
-    assert (tuning.change, tuning.speedup) == (advised, pytest.approx(2 if lasts else 1))
-    assert ("learning rate" in str(tuning)) == lasts and tuning.loader.batch_size == advised.get("batch_size", 8)
+        monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+        return tune(step, DataLoader(Points(), 8), restore=[], allow="batch_size", verbose=False)
+
+    lasting = tuned(fades_after_s=60)
+    assert (lasting.change, lasting.speedup, lasting.loader.batch_size) == ({"batch_size": 16}, pytest.approx(2), 16)
+    assert "learning rate" in str(lasting)
+    fading = tuned(fades_after_s=sum(trial.seconds for trial in lasting.rows if trial.kind != "again"))
+    assert [trial.speedup for trial in fading.rows if trial.kind == "candidate"] == [pytest.approx(2)]
+    assert (fading.change, fading.speedup, fading.loader.batch_size) == ({}, 1, 8) and "again" in fading.summary
 
 
 def test_compiling_is_stated_with_the_steps_that_repay_it(monkeypatch):
@@ -111,6 +113,17 @@ def test_compiling_is_stated_with_the_steps_that_repay_it(monkeypatch):
     assert (tuning.change, tuning.fix, net._compiled_call_impl) == ({"compile": True}, "model.compile()", None)
     assert (tuning.compile_s, tuning.compile_repaid_steps) == (pytest.approx(5, abs=0.1), pytest.approx(250, abs=5))
     assert "steps repay" in str(tuning)
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS[1:3] + FRAMEWORKS[4:])
+def test_each_framework_trains_on_larger_batches(framework, tmp_path, monkeypatch):
+    clock, net = [0.0], network()
+    net.register_forward_hook(lambda *arguments: clock.append(clock.pop() + 0.2))
+    job = tunable(framework, tmp_path, net)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    tuning = job.tune(allow="batch_size", verbose=False)
+    assert (tuning.change, tuning.speedup) == ({"batch_size": 16}, pytest.approx(2))
+    assert {"fastai": "bs=16", "transformers": "per_device_train_batch_size=16"}.get(framework, "size=16") in tuning.fix
 
 
 def test_no_trial_reads_a_sample_that_an_earlier_one_read(tmp_path):
@@ -294,6 +307,24 @@ def never(batch):
 def test_a_one_shot_stream_is_refused(make):
     with pytest.raises(InputError, match="can be read only once"):
         tune(never, make(), restore=[])
+
+
+def test_a_loader_that_is_its_own_iterator_is_measured_and_left_where_it_was():
+    class Slices:
+        position = 2
+
+        def __iter__(self):
+            self.position = 0
+            return self
+
+        def __next__(self):
+            self.position += 1
+            if self.position > 4:
+                raise StopIteration
+            return torch.ones(8, 4)
+
+    tuning = tune(torch.sum, loader := Slices(), restore=[], budget_s=0.3, verbose=False)
+    assert tuning.rows[0].samples_per_s > 0 and (loader.position, tuning.change) == (2, {})
 
 
 def test_a_distributed_job_an_empty_loader_and_lazy_layers_are_refused(monkeypatch):

@@ -201,6 +201,20 @@ def test_a_datamodule_is_set_up_once_and_its_hooks_run(tmp_path):
     assert not hasattr(data, "points") and (data.trainer, module._trainer) == (None, None)
 
 
+@needs("lightning")
+def test_a_module_builds_its_schedule_from_the_users_limits_and_trials_may_outlast_it(tmp_path):
+    module = lightning_module("lightning.pytorch", network())
+    optimiser = torch.optim.SGD(module.parameters(), 0.1)
+
+    def configure_optimizers(self):
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.1, self.trainer.estimated_stepping_batches)
+        return [optimiser], [{"scheduler": schedule, "interval": "step"}]
+
+    type(module).configure_optimizers = configure_optimizers
+    tuning = tune(trainer(tmp_path, None, max_epochs=None, max_steps=4), module, DataLoader(Points(), 8), **BRIEFLY)
+    assert set(tuning.trials.outcome) == {"ok"} and optimiser.param_groups[0]["lr"] == 0.1
+
+
 def test_a_callback_records_none_of_the_trials(tmp_path):
     job = tunable("loop", tmp_path, data=Points(32, 0.001))
     threads = set(threading.enumerate())

@@ -22,6 +22,7 @@ PAGEABLE_MIB_PER_S = 6000
 WORTH_A_TRIAL = 0.03  # of a step or an epoch
 COSTLY_START = 0.1  # of an epoch
 BUSY = 0.7  # workers that fetch for less of their time are held up by something that more of them would share
+UNEVEN = 0.05  # the noise of a trial
 SPARE = 1.2  # workers for each that would be busy all the time
 DEEP_PREFETCH = 4
 
@@ -62,7 +63,9 @@ class Candidates:
 
     def with_more_workers(self, change: Change, speed: Speed, ceiling: Speed | None) -> Change | None:
         count = self.workers(change)
-        if not count or self._busy_workers(change, speed) < BUSY * count:
+        # Batches are handed over in order, so one that is slow leaves the other workers idle too.
+        is_uneven = (speed.noise or 0.0) >= UNEVEN
+        if not count or not (is_uneven or self._busy_workers(change, speed) >= BUSY * count):
             return None
         enough = self._enough_workers(change, ceiling)
         more = enough if count < enough < 2 * count else 2 * count

@@ -57,7 +57,7 @@ def _one_shot_source(loader: Any) -> str | None:
     else:
         stream = None
     samplers = [] if inner is None else [fields_of(inner).get(name) for name in ("sampler", "batch_sampler")]
-    if one_shot := [value for value in (loader, stream, *samplers) if isinstance(value, Iterator)]:
+    if one_shot := [value for value in (loader, stream, *samplers) if _is_used_up_by_reading(value)]:
         return type(one_shot[0]).__name__
     walk = Walk([stream])
     held = [value for value, is_used, _ in walk if is_used and _is_used_up_by_reading(value)]
@@ -69,16 +69,20 @@ def _is_used_up_by_reading(value: Any) -> bool:
     if is_a(value, io.IOBase):
         return not value.closed and value.readable()
     is_a_queue = is_a(value, (queue.Queue, queue.SimpleQueue)) or type(value).__module__ == "multiprocessing.queues"
-    return is_a_queue or is_a(value, (Iterator, socket.socket))
+    return is_a_queue or is_a(value, socket.socket) or (is_a(value, Iterator) and not _starts_again(value))
+
+
+def _starts_again(iterator: Any) -> bool:
+    """Some loaders are their own iterators, with an `__iter__` that does more than return them."""
+    code = getattr(type(iterator).__iter__, "__code__", None)
+    return is_users_class(type(iterator)) and code is not None and bool(code.co_names)
 
 
 def shared_generator(loader: Any) -> str | None:
     """The reason, if each worker would start from a copy of the dataset's own generator, and so repeat its draws."""
     inner = loaders_in(loader)[0]
     fields = fields_of(inner)
-    if fields.get("worker_init_fn") and is_users_code(fields["worker_init_fn"]):
-        return None
-    walk = Walk([fields.get(part) for part in ("dataset", "collate_fn", "after_item")])
+    walk = Walk([fields.get(part) for part in ("dataset", "collate_fn", "after_item", "worker_init_fn", "wif")])
     reached = [value for value, is_used, _ in walk if is_used]
     # A library that holds a generator is taken to seed it for each worker.
     of_libraries = {
@@ -90,8 +94,3 @@ def shared_generator(loader: Any) -> str | None:
         "Do not add workers yet: each would copy the dataset's own random generator, and repeat its draws. "
         "First seed it in a worker_init_fn, or draw from torch, random or np.random"
     )
-
-
-def is_users_code(function: Any) -> bool:
-    walk = Walk([function])
-    return bool(list(walk) and walk.words)

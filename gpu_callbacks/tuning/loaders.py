@@ -11,10 +11,12 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from tqdm import tqdm
 
 from gpu_callbacks.adapters.tracked import Tracked
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
-from gpu_callbacks.record.objects import loaders_in
+from gpu_callbacks.record.objects import describe_loader, loaders_in
+from gpu_callbacks.record.reachable import is_a
 from gpu_callbacks.tuning.watchdog import Hung, Watchdog
 
 T = TypeVar("T")
@@ -23,8 +25,11 @@ _END = object()
 STOPPING_PATIENCE_S = 6.0
 
 
-def untracked(loader: Any) -> Any:
-    return loader._tracked_original if issubclass(type(loader), Tracked) else loader
+def unwrapped(loader: Any) -> Any:
+    """Without `track` or a progress bar around it."""
+    if is_a(loader, Tracked):
+        return unwrapped(loader._tracked_original)
+    return unwrapped(loader.iterable) if is_a(loader, tqdm) else loader
 
 
 def is_fastais(loader: Any) -> bool:
@@ -129,7 +134,7 @@ class TrialLoader:
             self._iterator = iter(self.loader)
             first = list(islice(self._iterator, 1))  # a wrapper starts its workers only now
         finally:
-            if self._inner is not None:
+            if describe_loader(self.loader).num_workers:
                 self._workers |= set(multiprocessing.active_children()) - others
         if not self.first_batch_s:
             self.first_batch_s = time.perf_counter() - began

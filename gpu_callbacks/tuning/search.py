@@ -95,11 +95,13 @@ class Search:
         if not best.speed or _is_near(best, ceiling) or not self._has_time() or not (candidates := self.candidates):
             return best
         best = self._best_workers(candidates, best, ceiling)
-        for propose in (candidates.with_persistent_workers, candidates.without_workers):
-            best = self._improved(best, propose, ceiling)
+        best = self._improved(best, candidates.with_persistent_workers, ceiling)
         if not _keeps_up(best, ceiling):
             best = self._improved(best, candidates.with_deeper_prefetching, ceiling)
-        return best
+        best = self._improved(best, candidates.without_workers, ceiling)
+        if (pinned := self._improved(best, candidates.with_other_pinning, ceiling)) is best:
+            return best
+        return self._with_enough_workers(candidates, pinned, ceiling)  # the faster step may outrun those that it has
 
     def _best_workers(self, candidates: Candidates, start: Result, ceiling: Result) -> Result:
         """The model's pick, and from there more for as long as they help, or else fewer."""
@@ -107,18 +109,19 @@ class Search:
         picked = self._try(pick or candidates.with_fewer_workers(start.change, start.speed)) or start
         if not picked.speed:  # they may be too many for the memory
             return _faster(start, self._try(candidates.with_fewer_workers(picked.change, None)))
-        if candidates.workers(picked.change) < candidates.workers(start.change):
+        if pick is None:
             picked = _faster(start, picked)
-        best = picked = self._improved(picked, candidates.with_other_pinning, ceiling)
-        with_more_workers = partial(candidates.with_more_workers, ceiling=ceiling.speed)
-        while not _keeps_up(best, ceiling):
-            if (more := self._improved(best, with_more_workers, ceiling)) is best:
-                break
-            best = more
+        best = self._with_enough_workers(candidates, picked, ceiling)
         if best is picked:
             while (fewer := self._improved(best, candidates.with_fewer_workers, ceiling, gain=1.0)) is not best:
                 best = fewer
         return _faster(start, best)
+
+    def _with_enough_workers(self, candidates: Candidates, best: Result, ceiling: Result) -> Result:
+        with_more_workers = partial(candidates.with_more_workers, ceiling=ceiling.speed)
+        while not _keeps_up(best, ceiling) and (more := self._improved(best, with_more_workers, ceiling)) is not best:
+            best = more
+        return best
 
     def _improved(self, best: Result, propose: Proposal, ceiling: Result, gain: float = STEP_FORWARD) -> Result:
         if not best.speed or _is_near(best, ceiling):

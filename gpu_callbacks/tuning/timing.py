@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -24,7 +23,6 @@ class Limits:
     shortest_s: float  # of settled steps
     longest_s: float  # however noisy they are
     cut_off_s: float  # for all of the trial's steps, even if they have not settled
-    most_steps: float = math.inf
 
 
 class _HostMark:
@@ -112,8 +110,7 @@ class Timing:
         return time.perf_counter() - self._began
 
     def _must_stop(self) -> bool:
-        has_two_steps = self._steps >= 2 * self._rhythm.accumulation
-        return self._steps >= self._limits.most_steps or (has_two_steps and self._elapsed_s >= self._limits.cut_off_s)
+        return self._steps >= FEWEST_PERIODS * self._rhythm.accumulation and self._elapsed_s >= self._limits.cut_off_s
 
     def _has_an_answer(self, epoch: Epoch) -> bool:
         rhythm, limits = self._rhythm, self._limits

@@ -21,7 +21,7 @@ from gpu_callbacks.tuning.feed import Feed, TrialOver
 from gpu_callbacks.tuning.jobs.base import Job, set_matmul_precision
 from gpu_callbacks.tuning.process import process_kept, uninterrupted
 from gpu_callbacks.tuning.recorder import Recorder
-from gpu_callbacks.tuning.scripts import MOST_HELD, Ceiling, FirstBatches, Held, Loading, Script
+from gpu_callbacks.tuning.scripts import Ceiling, FirstBatches, Held, Loading, Script
 from gpu_callbacks.tuning.snapshot import Snapshot
 from gpu_callbacks.tuning.speed import Speed
 from gpu_callbacks.tuning.timing import Limits
@@ -61,8 +61,7 @@ class Bench:
         self._snapshot, self._announce = snapshot, announce
         self._budget_s, self._began = budget_s, began
         longest_s = budget_s * LONGEST_SHARE
-        most_steps = job.most_steps - MOST_HELD * job.accumulation
-        self._limits = Limits(min(SHORTEST_TRIAL_S, longest_s), longest_s, budget_s * CUT_OFF_SHARE, most_steps)
+        self._limits = Limits(min(SHORTEST_TRIAL_S, longest_s), longest_s, budget_s * CUT_OFF_SHARE)
         self._held: dict[int | None, list[Held]] = {}  # by a change's batch size
         self.recorder = Recorder(job)  # of the first trial
         self._samples_read = 0.0

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import torch
 
 from gpu_callbacks.analysis.frameworks import Framework
 from gpu_callbacks.model.tuning import Change
+from gpu_callbacks.record.reachable import Walk, is_a
 from gpu_callbacks.tuning.feed import Feed
 from gpu_callbacks.tuning.loaders import has_a_batch_size, with_settings
 
 TF32 = {"float32_matmul_precision": "high"}
 BF16, FP16 = "bf16-mixed", "16-mixed"
+_TRAINED = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 
 
 class Job:
@@ -27,12 +29,11 @@ class Job:
     models: list[torch.nn.Module]
     trained: list[Any]
     data: list[Any]
-    step: Any = None  # in the plain form, where it may draw from generators of its own
+    step: Any = None  # the user's function, which may draw from generators of its own
     loader: Any = None  # at the latest after `prepare`
     was_given_the_loader = False
     mixes_precision = False
     accumulation = 1
-    most_steps = math.inf  # that a schedule allows
     user_file: str | None = None
 
     def prepare(self) -> None:
@@ -65,6 +66,18 @@ class Job:
     def apply(self, change: Change) -> None:
         """For good, where `can_apply`."""
         raise NotImplementedError
+
+
+def trained_objects_in(walk: Walk) -> list[Any]:
+    """What the user's code names is put back too, so that an optimiser in a global or a closure is not missed."""
+    return [value for value, _, _ in walk if is_a(value, _TRAINED)]
+
+
+def pause_finite_schedules(schedules: Iterable[Any]) -> None:
+    """A trial may take more steps than the whole fit, and this schedule raises after its last."""
+    for schedule in schedules:
+        if isinstance(schedule, torch.optim.lr_scheduler.OneCycleLR):
+            vars(schedule)["step"] = lambda *arguments: None
 
 
 def set_matmul_precision(change: Change) -> None:

@@ -12,10 +12,11 @@ import torch
 from gpu_callbacks.analysis.frameworks import LIGHTNING
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.tuning import Change
+from gpu_callbacks.record.reachable import Walk
 from gpu_callbacks.tuning.feed import Feed
 from gpu_callbacks.tuning.hazards import DISTRIBUTED
-from gpu_callbacks.tuning.jobs.base import Job
-from gpu_callbacks.tuning.loaders import has_settings, untracked
+from gpu_callbacks.tuning.jobs.base import Job, pause_finite_schedules, trained_objects_in
+from gpu_callbacks.tuning.loaders import has_settings, unwrapped
 
 
 class LightningJob(Job):
@@ -29,12 +30,14 @@ class LightningJob(Job):
         self._module = getattr(module, "_orig_mod", module)
         self._datamodule = data if isinstance(data, lightning.LightningDataModule) else None
         if data is not None and self._datamodule is None:
-            self.loader, self.was_given_the_loader = _only_loader(untracked(data)), True
+            self.loader, self.was_given_the_loader = _only_loader(unwrapped(data)), True
         # These freeze layers, so the step is another without them.
         self._callbacks = [one for one in trainer.callbacks if isinstance(one, lightning.callbacks.BaseFinetuning)]
         self.framework = replace(LIGHTNING, package=package)
+        self.step = self._module.training_step
         self.device = trainer.strategy.root_device
         self.models, self.trained = [module], [module, trainer.precision_plugin, *self._callbacks]
+        self.trained += trained_objects_in(Walk([self._module.configure_optimizers, self.step]))
         self.data = [self._datamodule, self.loader]
         self.mixes_precision = not str(trainer.precision).startswith("32")
         self.accumulation = trainer.accumulate_grad_batches
@@ -78,6 +81,7 @@ class LightningJob(Job):
     def train(self, change: Change, feed: Feed) -> None:
         errors: list[BaseException] = []
         listener = self._lightning.callbacks.LambdaCallback(
+            on_train_start=_lift_the_limits,
             on_train_batch_end=lambda trainer, module, outputs, *rest: feed.note_loss(outputs),
             on_exception=lambda trainer, module, error: errors.append(error),
         )
@@ -105,7 +109,8 @@ class LightningJob(Job):
             strategy=strategy,
             accelerator=users.accelerator,
             devices=[self.device.index] if self.device.type == "cuda" else 1,
-            max_epochs=users.max_epochs or -1,
+            max_epochs=users.max_epochs,
+            max_steps=users.max_steps,
             accumulate_grad_batches=self.accumulation,
             gradient_clip_val=users.gradient_clip_val,
             gradient_clip_algorithm=users.gradient_clip_algorithm,
@@ -119,6 +124,12 @@ class LightningJob(Job):
             enable_model_summary=False,
             **precision,
         )
+
+
+def _lift_the_limits(trainer: Any, module: Any) -> None:
+    """Only now, since the module may have built its schedule from them."""
+    trainer.fit_loop.epoch_loop.max_steps = -1
+    pause_finite_schedules(config.scheduler for config in trainer.lr_scheduler_configs)
 
 
 def _nothing(*arguments: Any, **named: Any) -> None:

@@ -10,12 +10,10 @@ import torch
 
 from gpu_callbacks.analysis.frameworks import PLAIN
 from gpu_callbacks.model.tuning import Change
-from gpu_callbacks.record.reachable import Walk, is_a
+from gpu_callbacks.record.reachable import Walk
 from gpu_callbacks.tuning.feed import Feed
-from gpu_callbacks.tuning.jobs.base import Job
-from gpu_callbacks.tuning.loaders import untracked
-
-_TRAINED = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+from gpu_callbacks.tuning.jobs.base import Job, pause_finite_schedules, trained_objects_in
+from gpu_callbacks.tuning.loaders import unwrapped
 
 
 class PlainJob(Job):
@@ -25,21 +23,18 @@ class PlainJob(Job):
     was_given_the_loader = True
 
     def __init__(self, step: Callable[[Any], Any], loader: Any, restore: list[Any]) -> None:
-        self.step, self.loader = step, untracked(loader)
+        self.step, self.loader = step, unwrapped(loader)
         walk = Walk([step])
-        # What the step's own code names is restored too, so that a forgotten optimiser does no harm.
-        named = [value for value, _, _ in walk if is_a(value, _TRAINED)]
+        named = trained_objects_in(walk)
         self.trained = list({id(value): value for value in restore + named}.values())
         self.data = [self.loader]
         self.models = _outermost([value for value in self.trained if isinstance(value, torch.nn.Module)])
         self.device = _device_of(self.trained)
         self.mixes_precision = "autocast" in walk.words
         self.user_file = getattr(getattr(step, "__code__", None), "co_filename", None)
-        for schedule in self.trained:
-            if isinstance(schedule, torch.optim.lr_scheduler.OneCycleLR):  # it raises after its last step
-                self.most_steps = schedule.total_steps - schedule.last_epoch
 
     def train(self, change: Change, feed: Feed) -> None:
+        pause_finite_schedules(self.trained)
         if change.get("compile"):
             for model in self.models:
                 model.compile()

@@ -11,7 +11,7 @@ from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
 from gpu_callbacks.tuning.feed import Feed
 from gpu_callbacks.tuning.hazards import DISTRIBUTED
-from gpu_callbacks.tuning.jobs.base import BF16, Job, set_matmul_precision
+from gpu_callbacks.tuning.jobs.base import BF16, Job, pause_finite_schedules, set_matmul_precision
 
 
 class TransformersJob(Job):
@@ -43,7 +43,7 @@ class TransformersJob(Job):
 
     def can_change_batch_size(self) -> bool:
         """With several GPUs in one process, the setting is not the loader's batch size."""
-        return super().can_change_batch_size() and self._trainer.args.n_gpu <= 1
+        return bool(self._trainer.args.n_gpu <= 1)
 
     def is_compiled(self) -> bool:
         return super().is_compiled() or bool(self._trainer.args.torch_compile)
@@ -65,6 +65,7 @@ class TransformersJob(Job):
             return loss
 
         self._set_arithmetic(change)
+        pause_finite_schedules([trainer.lr_scheduler])
         # With no callback, nothing tells the trainer to log, evaluate or save.
         trainer.callback_handler.callbacks, trainer.control = [], TrainerControl()
         trainer.get_train_dataloader, trainer.training_step = lambda: feed, noted_step
