@@ -10,6 +10,7 @@ from functools import cached_property, partial
 import torch
 
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.fixes import RECEIVE_S
 from gpu_callbacks.model.facts import Model
 from gpu_callbacks.model.tuning import PERMISSIONS, Change
 from gpu_callbacks.record.objects import describe_loader, describe_model
@@ -96,12 +97,11 @@ class Search:
             return best
         best = self._best_workers(candidates, best, ceiling)
         best = self._improved(best, candidates.with_persistent_workers, ceiling)
-        if not _keeps_up(best, ceiling):
+        if not _keeps_up(best, ceiling, RECEIVE_S):
             best = self._improved(best, candidates.with_deeper_prefetching, ceiling)
         best = self._improved(best, candidates.without_workers, ceiling)
-        if (pinned := self._improved(best, candidates.with_other_pinning, ceiling)) is best:
-            return best
-        return self._with_enough_workers(candidates, pinned, ceiling)  # the faster step may outrun those that it has
+        best = self._improved(best, candidates.with_other_pinning, ceiling)
+        return self._with_enough_workers(candidates, best, ceiling, slack_s=0.0)
 
     def _best_workers(self, candidates: Candidates, start: Result, ceiling: Result) -> Result:
         """The model's pick, and from there more for as long as they help, or else fewer."""
@@ -111,15 +111,18 @@ class Search:
             return _faster(start, self._try(candidates.with_fewer_workers(picked.change, None)))
         if pick is None:
             picked = _faster(start, picked)
-        best = self._with_enough_workers(candidates, picked, ceiling)
+        # Pinning is tried later, and may save the time that it takes to receive a batch.
+        best = self._with_enough_workers(candidates, picked, ceiling, slack_s=RECEIVE_S)
         if best is picked:
             while (fewer := self._improved(best, candidates.with_fewer_workers, ceiling, gain=1.0)) is not best:
                 best = fewer
         return _faster(start, best)
 
-    def _with_enough_workers(self, candidates: Candidates, best: Result, ceiling: Result) -> Result:
+    def _with_enough_workers(self, candidates: Candidates, best: Result, ceiling: Result, slack_s: float) -> Result:
         with_more_workers = partial(candidates.with_more_workers, ceiling=ceiling.speed)
-        while not _keeps_up(best, ceiling) and (more := self._improved(best, with_more_workers, ceiling)) is not best:
+        while not _keeps_up(best, ceiling, slack_s):
+            if (more := self._improved(best, with_more_workers, ceiling)) is best:
+                break
             best = more
         return best
 
@@ -241,6 +244,8 @@ def _is_near(result: Result, ceiling: Result) -> bool:
     return ceiling.speed is not None and ceiling.rate < SMALLEST_GAIN * result.rate
 
 
-def _keeps_up(result: Result, ceiling: Result) -> bool:
+def _keeps_up(result: Result, ceiling: Result, slack_s: float) -> bool:
     """Once its workers have started."""
-    return bool(result.speed and ceiling.speed and result.speed.step_s < SMALLEST_GAIN * ceiling.speed.step_s)
+    if not (result.speed and ceiling.speed):
+        return False
+    return result.speed.step_s < SMALLEST_GAIN * ceiling.speed.step_s + slack_s
