@@ -33,7 +33,7 @@ class Host:
         self.thread = next((sign.busiest_thread() for sign in signs if len(sign)), -1)
         training_threads = np.append(np.unique(self._backward.threads), self.thread)
         self._operators = operators.on(np.union1d(training_threads, card.launches.threads))
-        # Some releases number a thread in one way for its operators, and in another for its calls of CUDA.
+        # A thread that launches work and has no operators may be a training thread under another number.
         renumbered = np.setdiff1d(card.launches.threads, operators.threads)
         self._calls = events.of_kind(Kind.CUDA_CALL).on(np.append(training_threads, renumbered))
         on_tensors = operators.on(training_threads).named("aten::")
