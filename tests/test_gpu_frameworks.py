@@ -84,7 +84,7 @@ def hear_alerts(framework):
     alerts.STUCK_S, alerts.FIRST_ADVICE_S, alerts.CHECK_EVERY_S = 0.1, 0.1, 0.02
     said, stuck, advised = [], threading.Event(), threading.Event()
 
-    def hear(text):
+    def hear(text, *where):
         said.append(text)
         (advised if "so far" in text else stuck).set()
 
