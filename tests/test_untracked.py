@@ -3,6 +3,7 @@
 import itertools
 import sys
 import threading
+import time
 import warnings
 from queue import Queue
 
@@ -340,6 +341,15 @@ def test_once_track_is_called_only_tracked_loaders_count():
         assert hooked() == before
         job.epoch()
     assert (passes(diag), len(diag.reports)) == ([("train", 0, 2)], 1)
+
+
+def test_what_the_program_does_after_training_is_no_part_of_the_fit(monkeypatch):
+    job, real_clock, late_s = Training(), time.perf_counter, [0]
+    monkeypatch.setattr("gpu_callbacks.record.recording.time.perf_counter", lambda: real_clock() + late_s[0])
+    with quiet(verbose=False) as diag:
+        job.epoch()
+        late_s[0] = 1000
+    assert diag.report.wall_s == pytest.approx(diag.steps.time_s.max(), abs=1e-3)
 
 
 def test_a_block_in_which_nothing_trains_says_so():

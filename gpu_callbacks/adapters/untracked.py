@@ -137,9 +137,9 @@ class UntrackedAdapter(FinderAdapter):
         if not monitor.has_started and not (is_first and self._pid == self._block_pid):
             monitor.drop()
             return
-        if self._pid != self._block_pid and error is None:
+        if monitor.has_started and error is None:
             self._close_last_step()
-            monitor.loop_ended_with_last_step()
+            monitor.loop_ended_some_time_ago()
         monitor.finish(error)
 
     def _place_error(self, monitor: Monitor) -> None:

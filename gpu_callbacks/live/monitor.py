@@ -12,14 +12,15 @@ from collections.abc import Callable, Iterable
 from importlib import import_module
 from math import isnan
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from gpu_callbacks.live import console, preflight
 from gpu_callbacks.live.alerts import Alerts
+from gpu_callbacks.live.destinations import Destinations
 from gpu_callbacks.live.history import History
-from gpu_callbacks.live.launch import FIT, OTHER_RANK, REPORT, Launch
+from gpu_callbacks.live.launch import Launch
 from gpu_callbacks.live.settings import Settings
 from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.errors import CPUFallbackError
@@ -33,11 +34,9 @@ from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.record.steps import Pass
 from gpu_callbacks.render.text import opening_text
 
-if TYPE_CHECKING:
-    from gpu_callbacks.live.autosave import Autosave
-
 EXPORT_HINT = 'To keep this run: import gpu_callbacks; gpu_callbacks.last().to_csv("run.csv"), or .to_html("run.html")'
 WATCH_EVERY_S = 1.0
+LONGEST_ENDING = 2  # of the longest pauses between steps
 SHORTEST_FIGURES_S = 0.25  # figures for a logger cover at least this long, so that they hold a sample
 
 
@@ -57,7 +56,7 @@ class Monitor:
         in_case: bool = False,
     ) -> None:
         """`in_case`: no training has been seen yet, and unless some is, the fit gives way to any other."""
-        self._launch, self.in_case = launch, in_case
+        self.in_case = in_case
         self._settings, self._history, self._pid = settings, history, os.getpid()
         ignore = [*settings.ignore, "cpu"] if settings.on_cpu == "ignore" else list(settings.ignore)
         self.fit = Fit(len(history.recordings), source=source, callback=history.name, ignore=ignore, faults=faults)
@@ -71,10 +70,10 @@ class Monitor:
         self._is_abandoned: Callable[[], bool] = lambda: False
         self.has_started, self._greeted = False, is_retry
         self._passes: dict[str, Pass] = {}
-        self._in_doubt: tuple[Any, Any] = None, None  # the loader and the model of a pass that is
+        self._in_doubt: tuple[Any, Any] = None, None  # the loader and the model of the pass that is in doubt
         self._finishing = threading.Lock()
         self._exchange: Exchange | None = None
-        self._autosaves: list[Autosave] = []
+        self._destinations = Destinations(self.recording, settings.out, launch)
         self._alerts: Alerts | None = None
         self._tickers: list[Ticker] = []
         history.add(self.recording, self)
@@ -97,7 +96,8 @@ class Monitor:
     ) -> None:
         """`device` is None where there is no model to tell it."""
         self.has_started, faults = True, self.fit.faults
-        self._history.make_latest_results()
+        if self.in_case:
+            self._history.make_latest_results()
         with contained(faults, "joining the other ranks"):
             self._exchange = Exchange.join(self.fit, local_ranks)
         if message := self._check(device, chose_cpu, asked_before):
@@ -107,7 +107,7 @@ class Monitor:
                 raise error
             preflight.warn(message, self._settings.stream)
         self._settle_device(device, last_chance=False)
-        self._begin_saving(self.facts)
+        self._destinations.begin(self.facts)
         self._begin_sampling()
 
     def _begin_sampling(self) -> None:
@@ -118,20 +118,6 @@ class Monitor:
             if self.fit.rank == 0 and self._settings.verbose:
                 self._alerts = Alerts(self._instruments, self._settings.stream)
                 self._tickers.append(Ticker("early diagnosis", faults, self._alerts.tick))
-
-    def _begin_saving(self, facts: Callable[[], Fit]) -> None:
-        if self.fit.rank:
-            self._note(OTHER_RANK)
-        elif not self._autosaves and (self._settings.out or self._launch):
-            from gpu_callbacks.live.autosave import Autosave
-
-            outs = dict.fromkeys(filter(None, (self._settings.out, self._launch and self._launch.out)))
-            self._autosaves = [Autosave(out, self.recording, facts) for out in outs]
-            self._note(FIT)
-
-    def _note(self, kind: str) -> None:
-        if self._launch:
-            self._launch.note(kind, self.fit.callback, self.fit.started)
 
     def _check(self, device: str | None, chose_cpu: bool = False, asked_before: bool = False) -> str | None:
         with contained(self.fit.faults, "the check for a CPU fallback"):
@@ -215,8 +201,10 @@ class Monitor:
         """What follows, until `finish`, is the framework's teardown."""
         self.fit.trained_s = round(self.recording.now(), 4)
 
-    def loop_ended_with_last_step(self) -> None:
-        self.fit.trained_s = round(self.timer.last_end_s, 4)
+    def loop_ended_some_time_ago(self) -> None:
+        """What followed the last step belongs to the fit only if as much followed an earlier one, as a save does."""
+        if self.recording.now() - self.timer.last_end_s > LONGEST_ENDING * self.recording.longest_pause_s():
+            self.fit.trained_s = round(self.timer.last_end_s, 4)
 
     def _pass(self, stage: str | None) -> Pass | None:
         if stage:
@@ -270,7 +258,7 @@ class Monitor:
         """End the fit with no report, and leave it out of the callback's results."""
         if self._end_recording(None):
             self._history.remove_latest()
-            self._finish_saving()
+            self._destinations.finish()
 
     def finish(self, error: BaseException | None = None, will_retry: bool = False) -> None:
         """`will_retry`: the framework is about to begin the fit again, so no report is shown."""
@@ -313,12 +301,8 @@ class Monitor:
         if self._exchange:
             with contained(self.fit.faults, "gathering the other ranks"):
                 self._exchange.finish(self.recording, failed=error is not None)
-        self._begin_saving(lambda: self.recording.fit)  # a fit that never started is recorded too
-        self._finish_saving()
-
-    def _finish_saving(self) -> None:
-        for autosave in self._autosaves:
-            autosave.finish()
+        self._destinations.begin(lambda: self.recording.fit)  # a fit that never started is recorded too
+        self._destinations.finish()
 
     def _show_report(self, error: BaseException | None) -> None:
         leads = self.fit.rank == 0
@@ -328,7 +312,6 @@ class Monitor:
         with contained(self.fit.faults, "the report"):
             if report := self._history.latest_report():
                 console.show(report, self._settings.stream)
-                self._note(REPORT)
-            saved = self._autosaves and not self._autosaves[0].failed
-            if leads and self.recording.step_count and not (saved or self._settings.on_stderr):
+                self._destinations.report_was_shown()
+            if leads and self.recording.step_count and not self._destinations.have_the_fit:
                 console.say(EXPORT_HINT)

@@ -81,6 +81,12 @@ class Recording:
         width, column = len(STEP_FIELDS), STEP_FIELDS.index("valid")
         return [row for row in range(first, self.step_count) if self.step_rows[row * width + column]]
 
+    def longest_pause_s(self) -> float:
+        """Between two steps, once training has begun."""
+        columns = _columns(self.step_rows, STEP_FIELDS, 0, None)
+        first_to_train = int(np.argmin(columns["valid"])) if self.step_count else 0
+        return float(columns["other_s"][first_to_train + 1 :].max(initial=0.0))
+
     def correct(self, row: int, **cells: float) -> None:
         for name, value in cells.items():
             self.step_rows[row * len(STEP_FIELDS) + STEP_FIELDS.index(name)] = value
