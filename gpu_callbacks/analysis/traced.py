@@ -7,7 +7,7 @@ from gpu_callbacks.model.facts import Fit
 UNSEEN_SHARE = 0.15  # of the time: with more of it unaccounted for, the utilisation says little
 BOTH_ACTIVITIES = "activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]"
 _SCHEDULE = "schedule=schedule(wait=1, warmup=3, active=10), and prof.step() after each batch"
-_IN_A_FIT = 'With PyTorch, add GPUDiag(out="run") to the fit: it sees the steps, and names the cause and the line'
+_IN_A_FIT = "With PyTorch, GPUDiag() or gpudiag run train.py sees the steps, and names the cause and the line"
 
 
 def what_a_trace_lacks(fit: Fit, steps: int) -> tuple[str, str] | None:

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -99,7 +100,11 @@ def _report_from_outside(launch: Launch, data: RunData, out: Path | None, html: 
     if launch.notes(notes.OTHER_RANK):
         say("\nGPUDiag: the report of these ranks is on the machine of rank 0", sys.stderr)
         return
-    say(f"\nGPUDiag saw no training, as {_why_unseen(launch)}. From outside:\n\n{report_on(data)}", sys.stderr)
+    report = report_on(data)
+    # The advice for an unexplained idle GPU is to use this very command.
+    findings = [replace(one, fix="") if one.id == "gpu.underused" else one for one in report.findings]
+    say(f"\nGPUDiag saw no training, as {_why_unseen(launch)}. From outside:", sys.stderr)
+    say(f"\n{replace(report, findings=findings)}", sys.stderr)
     if out and _is_flat(out):
         say(f"GPUDiag: {out.name} was not written, since a flat CSV holds steps", sys.stderr)
     elif out:
