@@ -179,7 +179,7 @@ class Bench:
     def _first_step_patience_s(self, change: Change) -> float:
         if not self.results or change.get("compile"):
             return max(FIRST_STEP_PATIENCE_S, self.seconds_left)
-        return self._patience_s(change) + SLOWER_THAN_EVER * self.results[0].warm_up_s + STEP_PATIENCE_S
+        return self._patience_s(change) + self.results[0].seconds + STEP_PATIENCE_S  # the framework sets up too
 
     def _patience_s(self, change: Change) -> float:
         present = self.results[0].speed if self.results else None

@@ -55,7 +55,6 @@ class TransformersJob(Job):
 
     def train(self, change: Change, feed: Feed) -> None:
         from transformers import TrainerControl
-        from transformers.trainer_utils import TrainerMemoryTracker
 
         trainer, training_step = self._trainer, self._trainer.training_step
 
@@ -69,7 +68,8 @@ class TransformersJob(Job):
         # With no callback, nothing tells the trainer to log, evaluate or save.
         trainer.callback_handler.callbacks, trainer.control = [], TrainerControl()
         trainer.get_train_dataloader, trainer.training_step = lambda: feed, noted_step
-        trainer.model_init, trainer._memory_tracker = None, TrainerMemoryTracker(skip_memory_metrics=True)
+        trainer.model_init = None
+        trainer._memory_tracker.skip_memory_metrics = True  # its thread would run until a training ends by itself
         trainer.accelerator.free_memory = lambda: None  # it collects all garbage, which takes as long as a trial
         vars(trainer.args).update(max_steps=len(feed), eval_on_start=False, auto_find_batch_size=False)
         trainer.train()
