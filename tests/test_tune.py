@@ -282,7 +282,8 @@ def test_no_workers_and_no_pinning_for_a_dataset_on_the_gpu(gpu, tmp_path):
     def job():
         return tunable("loop", tmp_path, data=Reads(torch.ones(1, device="cuda")), device="cuda").tune(budget_s=2).rows
 
-    assert [trial.change for trial in gpu(job)] == [{}, {}] and "the dataset uses the GPU" in gpu.output
+    assert [trial.kind for trial in gpu(job)] == ["present", "ceiling", "again"]
+    assert "the dataset uses the GPU" in gpu.output
 
 
 # Refusals and wrong arguments
