@@ -3,6 +3,7 @@
 import gzip
 import json
 import time
+from statistics import mean
 
 import pytest
 from helpers import SHARED_DATA, ids
@@ -69,14 +70,20 @@ def replay(steps, workers):
                     due = time.perf_counter()
                 else:
                     torch.cuda._sleep(max(0, size - 2000))  # the simulator adds 2 µs to each kernel
-    return diag.report
+    return diag.report, diag.steps
 
 
 @pytest.mark.timed
 @pytest.mark.parametrize("workers", [0, 4])
 def test_a_real_profile(gpu, workers):
     steps = read_profile(workers)
-    report = gpu(lambda: replay(steps, workers))
+    report, rows = gpu(lambda: replay(steps, workers))
+    later = rows.assign(length_s=rows.time_s.diff())[len(steps) :]  # the first round holds the start-up
+    replayed = later.groupby(later.step % len(steps))[["length_s", "data_ms"]].median()
+    real_s, real_fetch_s, _ = zip(*steps, strict=True)
+    print(replayed, real_s, real_fetch_s, report.gpu_util_pct)
+    assert replayed.length_s.mean() == pytest.approx(mean(real_s), rel=0.02)
+    assert replayed.length_s.tolist() == pytest.approx(real_s, rel=0.05)
     if workers:
         assert not [name for name in ids(report) if name.startswith("data.")]
     else:
