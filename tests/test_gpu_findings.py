@@ -56,7 +56,6 @@ def test_the_cause_and_its_line(gpu, verdict, function, framework, settings):
     assert verdict != "loop.callbacks" or "Uploader" in found.title
 
 
-@pytest.mark.timed
 @pytest.mark.any_gpu
 @pytest.mark.parametrize(
     ("verdict", "change", "framework", "settings"),
@@ -75,9 +74,10 @@ def test_the_cause_and_its_line(gpu, verdict, function, framework, settings):
         ),
         ("gpu.small-batches", None, "loop", {"model": "tabular", "gpu_ms": 0, "samples": 12000, "batch_size": 8}),
     ],
+    ids=["lightning-restart", "fastai-restart", "small-batches"],
 )
-def test_the_cause_and_its_setting(gpu, verdict, change, framework, settings):
-    report = gpu(diagnosed(framework, **{"gpu_ms": 10, **settings}))
+def test_the_cause_and_its_setting(replayed, verdict, change, framework, settings):
+    report = replayed(diagnosed(framework, **{"gpu_ms": 10, **settings})).report
     found = report.findings[0]
     assert report.verdict == verdict and found.speedup > 1.2
     assert found.change["batch_size"] > 8 and "optimisation" in found.fix if change is None else found.change == change
