@@ -192,7 +192,7 @@ def _finding(finding: Finding, report: Diagnosis, indent: str = "  ") -> list[st
     if finding.location:
         lines.append(f"Where  {where(finding.location)}")
     # Not wrapped, so that it can be pasted.
-    lines += [f"{'' if index else 'Fix':7}{line}" for index, line in enumerate(finding.fix.split("\n"))]
+    lines += [f"{'' if index else 'Fix':7}{line}" for index, line in enumerate(finding.fix.splitlines())]
     if text := gain(finding, report):
         lines.append(f"Gain   {text}")
     return [indent + line for line in lines]
