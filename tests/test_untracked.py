@@ -1,10 +1,12 @@
 """`with GPUDiag():` around code that tracks nothing."""
 
+import gc
 import itertools
 import sys
 import threading
 import time
 import warnings
+import weakref
 from queue import Queue
 
 import fits
@@ -267,16 +269,25 @@ def test_the_passes_are_found_and_training_is_unchanged(program, monkeypatch):
     assert (diag.report.source, diag.report.device, len(diag.reports)) == ("loop", "cpu", 1)
 
 
-def test_weights_that_are_updated_by_hand_make_a_step_of_each_backward_pass(forked):
-    def job():
-        weight = torch.ones(4, requires_grad=True)
-        with quiet(verbose=False) as diag:
-            for _ in range(6):
-                (weight * torch.rand(4)).sum().backward()
-                weight.data -= weight.grad
-        return diag.report.steps
+def test_weights_that_are_updated_by_hand_make_a_step_of_each_backward_pass():
+    weight, left_over = torch.ones(4, requires_grad=True), Training()
+    with quiet(verbose=False) as diag:
+        for _ in range(6):
+            (weight * left_over.net[0].bias.sum().item()).sum().backward()
+            weight.data -= weight.grad
+    assert diag.report.steps == 6
 
-    assert forked(job) == 6
+
+def test_the_block_keeps_no_model_alive():
+    job = Training()
+    with quiet(verbose=False):
+        job.epoch()
+        next(kept := iter(job.valid))
+        model = weakref.ref(job.net)
+        del job
+        gc.collect()
+        assert model() is None
+        assert len(list(kept)) == 1
 
 
 def test_each_stage_has_its_own_loader_and_the_model_is_found(tmp_path):

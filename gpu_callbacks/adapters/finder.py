@@ -9,7 +9,6 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from math import inf
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -25,14 +24,6 @@ if TYPE_CHECKING:
 MOST_UPDATES_A_BATCH = 32  # beyond these, the loop has stopped using its loader
 MOST_BATCHES_AHEAD = 4  # that a prefetcher takes before it gives the first
 SEARCH_EVERY_S = 10.0  # for the model, since a search reads the whole heap
-
-
-@dataclass(eq=False)
-class Found(Iteration):
-    with_gradients: bool = True  # they were on when it was last asked
-    looks_like_training: bool = True
-    batches: int = 0
-    round_given: int = -1  # how many backward passes had run when it gave its latest batch
 
 
 class FinderAdapter(PassAdapter):
@@ -63,15 +54,11 @@ class FinderAdapter(PassAdapter):
     def iterate(self, loader: Any, make_iterator: Callable[[], Any]) -> Any:
         if not self.hears():
             return make_iterator()
-        watcher = Watcher(self, Found(loader, None, "valid"))
+        watcher = Watcher(self, Iteration(loader, None, "valid"))
         return stand_in(watcher.start(make_iterator), watcher)
-
-    def new_iteration(self, like: Iteration) -> Iteration:
-        return Found(like.loader, None, "valid")
 
     @guarded(STEPS)
     def starting(self, iteration: Iteration) -> None:
-        assert isinstance(iteration, Found)
         if self.fit():
             self._loader_is_called(iteration)
             self.starting_stage = "train" if iteration.looks_like_training else "valid"
@@ -79,14 +66,13 @@ class FinderAdapter(PassAdapter):
 
     @guarded(STEPS)
     def asked(self, iteration: Iteration) -> None:
-        assert isinstance(iteration, Found)
         if self.fit():
             if self._let_go or iteration.stage == "valid" or iteration not in self._open:
                 self._loader_is_called(iteration)
             super().asked(iteration)
             iteration.batches, iteration.round_given, self._updates_of_batch = iteration.batches + 1, self._round, 0
 
-    def _loader_is_called(self, iteration: Found) -> None:
+    def _loader_is_called(self, iteration: Iteration) -> None:
         self._close_those_let_go()
         self.leave_steps_without_loader()
         model = self._model()
@@ -105,7 +91,7 @@ class FinderAdapter(PassAdapter):
 
     def _gave_lately(self, iteration: Iteration) -> bool:
         """Since the latest backward pass."""
-        return isinstance(iteration, Found) and iteration.has_given and iteration.round_given == self._round
+        return iteration.has_given and iteration.round_given == self._round
 
     @guarded(STEPS)
     def opened(self, iteration: Iteration) -> Monitor | None:
@@ -119,7 +105,6 @@ class FinderAdapter(PassAdapter):
     def closed(self, iteration: Iteration) -> None:
         if iteration not in self._open or not self.is_on_training_thread():
             return
-        assert isinstance(iteration, Found)
         is_unused = iteration in self._in_step and self._gave_lately(iteration) and not iteration.exhausted
         if is_unused and iteration.with_gradients:  # as in next(iter(loader))
             self._let_go.append(iteration)
@@ -153,13 +138,11 @@ class FinderAdapter(PassAdapter):
         """A backward pass may also follow validation, with a batch that was fetched before it."""
         if iteration.stage == "train" or not self._gave_lately(iteration):
             return False
-        assert isinstance(iteration, Found)
         could_be_in_use = iteration in self._in_step and (iteration.with_gradients or iteration.batches == 1)
         return iteration.looks_like_training or could_be_in_use
 
     def _turn_to_training(self, monitor: Monitor, trained_on: list[Iteration], tensors: Iterable[Any]) -> None:
         latest = trained_on[-1]
-        assert isinstance(latest, Found)
         self._find_model(monitor, tensors, is_surprising=not latest.looks_like_training)
         going_on = [one for one in self._open if one.stage == "train" and self._gave_lately(one)]
         if not going_on:

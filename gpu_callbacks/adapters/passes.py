@@ -42,6 +42,11 @@ class Iteration:
     has_given: bool = False
     follows: bool = False  # its latest batch joined a step that another's batch began
     exhausted: bool = False
+    # What tells the stage, where `track` has not.
+    with_gradients: bool = True  # they were on when it was last asked
+    looks_like_training: bool = True
+    batches: int = 0
+    round_given: int = -1  # how many backward passes had run when it gave its latest batch
 
 
 def loaders_of(iterations: list[Iteration]) -> Any:
@@ -69,9 +74,6 @@ class PassAdapter(Adapter):
     def hears(self) -> bool:
         """Whether a call on a loader counts now."""
         return not self.in_loader
-
-    def new_iteration(self, like: Iteration) -> Iteration:
-        return Iteration(like.loader, like.model, like.stage)
 
     def opened(self, iteration: Iteration) -> Monitor | None:
         """None if this pass is not recorded."""
@@ -164,7 +166,7 @@ class Watcher:
         if hasattr(type(original), "__next__") and not own.exhausted:  # an iterator goes on where it was
             watcher = self
         else:
-            watcher = Watcher(adapter, adapter.new_iteration(own))
+            watcher = Watcher(adapter, Iteration(own.loader, own.model, own.stage))
         if not adapter.hears() or (watcher is self and own.has_given):
             return iter(original), watcher
         return watcher.start(partial(iter, original)), watcher

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from gpu_callbacks.adapters import hooks
 from gpu_callbacks.adapters.attaching import attach
 from gpu_callbacks.adapters.base import STEPS, guarded
-from gpu_callbacks.adapters.finder import FinderAdapter, Found
+from gpu_callbacks.adapters.finder import FinderAdapter
 from gpu_callbacks.adapters.passes import user_frame
 from gpu_callbacks.adapters.unwatched import is_unwatched
 from gpu_callbacks.live.history import latest_history
@@ -144,7 +144,7 @@ class UntrackedAdapter(FinderAdapter):
 
     def _place_error(self, monitor: Monitor) -> None:
         """One that came before a pass's first backward pass may still have come in training."""
-        in_doubt = [one for one in self._open if one.stage == "valid" and isinstance(one, Found)]
+        in_doubt = [one for one in self._open if one.stage == "valid"]
         with suppress(CPUFallbackError):  # the program is ending with an error of its own
             if not monitor.has_started and (in_doubt or sys.modules["torch"].cuda.is_initialized()):
                 monitor.start(None)

@@ -70,7 +70,7 @@ class Monitor:
         self._is_abandoned: Callable[[], bool] = lambda: False
         self.has_started, self._greeted = False, is_retry
         self._passes: dict[str, Pass] = {}
-        self._in_doubt: tuple[Any, Any] = None, None  # the loader and the model of the pass that is in doubt
+        self._loader_in_doubt: Any = None
         self._finishing = threading.Lock()
         self._exchange: Exchange | None = None
         self._destinations = Destinations(self.recording, settings.out, launch)
@@ -153,14 +153,14 @@ class Monitor:
         self._begin_sampling()
         self._passes[stage] = self._instruments.begin_pass(stage, epoch, loader, model, in_doubt)
         if in_doubt:
-            self._in_doubt = loader, model
+            self._loader_in_doubt = loader
         if stage == "train" and self.fit.device:
             self.greet(model)
 
     def pass_trains(self, epoch: int, loader: Any, model: Any) -> None:
         if current := self._passes.pop("valid", None):
             self._instruments.settle_pass(current, "train", epoch, loader, model)
-            self._passes["train"], self._in_doubt = current, (None, None)
+            self._passes["train"], self._loader_in_doubt = current, None
             if self.fit.device:
                 self.greet(model)
 
@@ -193,8 +193,8 @@ class Monitor:
         if current := self._passes.pop(stage, None):
             self.timer.pass_ended(current)
             if current.in_doubt:
-                self._instruments.settle_pass(current, stage, current.epoch, *self._in_doubt)
-                self._in_doubt = None, None
+                self._instruments.settle_pass(current, stage, current.epoch, self._loader_in_doubt, None)
+                self._loader_in_doubt = None
             self._between_steps()
 
     def loop_ended(self) -> None:
@@ -280,7 +280,7 @@ class Monitor:
         while self.cleanups:
             with contained(self.fit.faults, "cleaning up"):
                 self.cleanups.pop()()
-        self._passes, self._in_doubt = {}, (None, None)
+        self._passes, self._loader_in_doubt = {}, None
         if not self.has_started and isinstance(error, Exception) and (message := self._check(None)):
             preflight.warn(message, self._settings.stream)
         atexit.unregister(self.finish)

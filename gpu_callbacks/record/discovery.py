@@ -31,7 +31,9 @@ def discover(tensors: Iterable[Any]) -> Trained:
     device = next((str(one) for one in devices if one.type != "cpu"), "cpu" if devices else None)
     found = _instances_of((torch.nn.Module, torch.optim.Optimizer))
     modules = [one for one in found if isinstance(one, torch.nn.Module)]
-    return Trained(_owner_of(weights, modules), device, has_optimizer=len(found) > len(modules))
+    groups = [group for one in found for group in vars(one).get("param_groups", ())]
+    optimised = {id(weight) for group in groups for weight in group["params"]}
+    return Trained(_owner_of(weights, modules), device, any(id(weight) in optimised for weight in weights))
 
 
 def _weights_behind(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
