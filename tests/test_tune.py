@@ -24,6 +24,7 @@ from gpu_callbacks.model.report import Finding, Location
 from gpu_callbacks.model.tuning import Trial
 from gpu_callbacks.tuning.loaders import TrialLoader, with_settings
 from gpu_callbacks.tuning.speed import Epoch, Rhythm, Start, speed_of
+from gpu_callbacks.tuning.timing import Limits, Timing
 
 
 def slow_points():
@@ -154,6 +155,20 @@ def test_speed_is_timed_in_whole_rounds_and_counts_each_start_of_workers(persist
     ends_s = [1 + 0.4 * (1 + step // 4) for step in range(22)]
     speed = speed_of([Epoch(ends_s, 22 * 8)], Rhythm(4), Start(1.4, 0.1, 0.2), persistent, 100, 3)
     assert (speed.step_s, speed.samples_per_s) == pytest.approx((0.1, 3 * 800 / fit_s))
+
+
+def test_a_slow_start_of_workers_does_not_cut_a_trial_short(monkeypatch):
+    clock = [0.0]
+
+    def new_epoch():
+        clock[0] += 20
+        yield from itertools.repeat((None, 8))
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    timing = Timing(torch.device("cpu"), Rhythm(4), Limits(shortest_s=0.4, longest_s=2, cut_off_s=12))
+    for _ in timing.batches(new_epoch):
+        clock[0] += 0.1
+    assert len(timing.epochs[0].step_ends_s) == 16
 
 
 # Trials that fail

@@ -6,6 +6,7 @@ import torch
 
 from gpu_callbacks.analysis.frameworks import Framework
 from gpu_callbacks.analysis.rules.data import slow_loading_without_a_setting
+from gpu_callbacks.model.packages import package_of
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change, Measured, Trial
 from gpu_callbacks.model.units import count, duration, times
@@ -25,7 +26,7 @@ _WHAT_IT_CHANGES = {
 
 
 def conclude(bench: Bench, search: Search, allow: tuple[str, ...], seconds: float) -> Measured:
-    device, present_rate = bench.job.device, search.present_rate
+    device, present_rate = bench.job.device, search.fastest_present.rate
     change = search.winner.change if search.winner else {}
     ceiling, compiling = search.ceiling_for({}), search.compiling
     slow_loading = _slow_loading(search)
@@ -62,9 +63,9 @@ def _summary(search: Search, allow: tuple[str, ...]) -> str:
     if not search.present.speed:
         return f"The present settings could not be timed ({search.present.outcome})"
     if search.winner:
-        return f"{times(search.winner.rate / search.present_rate)} faster with these settings"
+        return f"{times(search.winner.rate / search.fastest_present.rate)} faster with these settings"
     ceiling = search.ceiling_for({})
-    if ceiling and ceiling.speed and ceiling.rate < SMALLEST_GAIN * search.present_rate and not allow:
+    if ceiling and ceiling.speed and ceiling.rate < SMALLEST_GAIN * search.fastest_present.rate and not allow:
         return "The loader keeps up, so none of its settings can make this faster"
     if search.unconfirmed:
         return "Keep the present settings: measured again, the best trial did not beat them by more than the noise"
@@ -85,20 +86,20 @@ def _fix(framework: Framework, change: Change) -> list[str]:
 
 
 def _slow_loading(search: Search) -> Finding | None:
-    final = search.winner or search.present
+    final = search.winner or search.fastest_present
     ceiling = search.ceiling_for(final.change)
     if not (final.speed and ceiling and ceiling.speed) or final.speed.step_s < STILL_LOADING * ceiling.speed.step_s:
         return None
-    return slow_loading_without_a_setting(search.recorded) if search.recorded else None
+    finding = slow_loading_without_a_setting(search.recorded) if search.recorded else None
+    library = finding.location.library if finding and finding.location else None
+    return None if library and package_of(library) == "gpu_callbacks" else finding  # the cost of recording itself
 
 
 def _notes(search: Search, change: Change, slow_loading: Finding | None) -> list[str]:
     notes = [text for name, text in _WHAT_IT_CHANGES.items() if name in change and change[name] is not False]
     if compiling := search.compiling:
         repaid = f"Compiling takes {duration(compiling.seconds)}, which {count(compiling.repaid_steps, 'step')} repay"
-        notes.append(
-            f"{repaid}. The speedup leaves it out" if "compile" in change else f"{repaid}, so it is not advised"
-        )
+        notes.append(f"{repaid}. " + ("The speedup leaves it out" if "compile" in change else "It is not advised"))
     if search.obstacle and not (slow_loading and search.obstacle in slow_loading.fix):
         notes.append(search.obstacle)
     notes += search.notes

@@ -65,9 +65,10 @@ class Search:
             self._bench.trial("again", {})  # without the cost of recording, which would raise the ceiling
 
     @property
-    def present_rate(self) -> float:
+    def fastest_present(self) -> Result:
         """The faster of its measurements, since the first was recorded and may have met a cold cache."""
-        return max(one.rate for one in self._bench.results if not one.change and one.kind != "ceiling")
+        measured = [one for one in self._bench.results if not one.change and one.kind != "ceiling"]
+        return max(measured, key=lambda one: one.rate)
 
     def ceiling_for(self, change: Change) -> Result | None:
         """With this change's arithmetic, if it was measured."""
@@ -221,7 +222,7 @@ class Search:
         """The best of several noisy trials is too good, and the machine may have changed since the first."""
         winner, present = self._bench.trial("again", self._best.change), self._bench.trial("again", {})
         noise = math.hypot(*(one.speed.noise or 0.0 for one in (winner, present) if one.speed))
-        needed = self.present_rate * max(SMALLEST_GAIN, 1 + STANDARD_ERRORS * noise)
+        needed = self.fastest_present.rate * max(SMALLEST_GAIN, 1 + STANDARD_ERRORS * noise)
         if min(winner.rate, self._best.rate) >= needed:
             self.winner = winner
         else:

@@ -79,7 +79,7 @@ class Timing:
     def __init__(self, device: torch.device, rhythm: Rhythm, limits: Limits) -> None:
         self._device, self._rhythm, self._limits = device, rhythm, limits
         self.epochs: list[Epoch] = []
-        self._began = self._checked = 0.0
+        self._began = self._checked = self._first_step_s = 0.0
         self._steps = 0
 
     def batches(self, new_epoch: Callable[[], Iterator[tuple[Any, float]]]) -> Iterator[Any]:
@@ -99,6 +99,8 @@ class Timing:
             watch.step_was_launched()
             epoch.samples += samples
             self._steps += 1
+            if self._steps == 1:
+                self._first_step_s = self._elapsed_s
             if self._must_stop() or (len(self.epochs) == 1 and self._has_an_answer(epoch)):
                 watch.catch_up()
                 return
@@ -110,7 +112,9 @@ class Timing:
         return time.perf_counter() - self._began
 
     def _must_stop(self) -> bool:
-        return self._steps >= FEWEST_PERIODS * self._rhythm.accumulation and self._elapsed_s >= self._limits.cut_off_s
+        """Spawned workers may take longer to start than a whole trial may, so the wait for them does not count."""
+        is_late = self._elapsed_s - self._first_step_s >= self._limits.cut_off_s
+        return is_late and self._steps >= FEWEST_PERIODS * self._rhythm.accumulation
 
     def _has_an_answer(self, epoch: Epoch) -> bool:
         rhythm, limits = self._rhythm, self._limits

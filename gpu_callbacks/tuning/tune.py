@@ -100,7 +100,7 @@ def _restored(job: Job, earlier: Snapshot | None) -> Iterator[Snapshot]:
 
 @contextmanager
 def _fresh_compiler() -> Iterator[None]:
-    """A cache of its own makes the compile time that of a first run, and leaves no file behind."""
+    """A cache of its own makes the compile time that of a first run, and is removed afterwards."""
     from torch._inductor.async_compile import shutdown_compile_workers
     from torch._inductor.utils import fresh_inductor_cache
 
