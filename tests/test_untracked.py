@@ -363,6 +363,16 @@ def test_what_the_program_does_after_training_is_no_part_of_the_fit(monkeypatch)
     assert diag.report.wall_s == pytest.approx(diag.steps.time_s.max(), abs=1e-3)
 
 
+def test_a_failure_of_ours_is_told_once_and_training_goes_on(monkeypatch, faults):
+    monkeypatch.setattr("gpu_callbacks.live.monitor.Instruments", None)
+    epochs_with_validation(alone := Training())
+    expected, job = state_of(alone.net), Training()
+    with GPUDiag(on_cpu="ignore"):
+        epochs_with_validation(job)
+    assert_same(state_of(job.net), expected)
+    assert len(faults()) == 1
+
+
 def test_a_block_in_which_nothing_trains_says_so():
     with quiet(verbose=False) as diag:
         Training().validate()

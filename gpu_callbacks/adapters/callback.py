@@ -46,7 +46,7 @@ class GPUDiag:
     """Pass it to fastai as `cbs=`, to Lightning or Hugging Face in `callbacks=`, or put a `with` around a loop."""
 
     def __new__(cls: type[Self], *args: Any, **kwargs: Any) -> Self:
-        return object.__new__(_for_loaded_frameworks(cast(type, cls)))
+        return cast(Self, object.__new__(_for_loaded_frameworks(cls)))
 
     def __init__(
         self,

@@ -58,7 +58,7 @@ class LoopAdapter(PassAdapter):
         if self.untracked.is_listening:
             self._pid = os.getpid()
             self.untracked.hand_over()
-            if self.history.running is None:
+            if self.history.running is None and not self.untracked.cannot_begin:
                 self._begin_fit()
             self.faults = self.monitor.fit.faults if self.monitor else self.faults
 

@@ -29,6 +29,7 @@ class UntrackedAdapter(FinderAdapter):
     _thread: int | None = None  # the one that is listened to
     _own: Monitor | None = None
     _in_framework = False
+    cannot_begin = False  # an attempt has failed, and has been told
     _fits_before = 0
     _block_pid: int | None = None  # of the process in which a `with` block will end the fit
     _awaits_exit_of: int | None = None
@@ -89,14 +90,16 @@ class UntrackedAdapter(FinderAdapter):
     # Its fits
 
     def fit(self) -> Monitor | None:
-        if self.monitor is None and not _is_a_loader_worker():
+        if self.monitor is None and not (self.cannot_begin or _is_a_loader_worker()):
             self._begin_fit()
         return self.monitor
 
     @guarded(STEPS)
     def _begin_fit(self) -> None:
         self._forget_fit()
+        self.cannot_begin = True
         self._own = self.begin(user_file=user_frame().f_code.co_filename, stage=self._stage_of_workers, in_case=True)
+        self.cannot_begin = False
         self._own.cleanups.append(self._close_last_step)
         if self._pid not in (self._block_pid, self._awaits_exit_of):
             self._awaits_exit_of = self._pid
