@@ -29,7 +29,7 @@ test-gpu: $(VENV)/has-test
 test-oldest:
 	$(PYTHON) -m venv $(VENV)-oldest
 	$(VENV)-oldest/bin/pip install --quiet --editable ".[test]" $(OLDEST)
-	CUDA_VISIBLE_DEVICES= $(VENV)-oldest/bin/python -m pytest -m "not gpu"
+	CUDA_VISIBLE_DEVICES= $(VENV)-oldest/bin/python -m pytest --numprocesses 2 -m "not gpu"
 
 # On the simulated GPU.
 scoreboard cost scale: $(VENV)/has-test

@@ -124,7 +124,8 @@ def test_a_subclass_keeps_its_hooks(package, tmp_path):
     assert (diag.starts, diag.report.steps) == (32, 16)
 
 
-def test_a_hook_of_the_same_name_from_another_framework_is_not_lightnings(package):
+def test_a_hook_of_the_same_name_from_another_framework_is_not_lightnings(package, faults):
     quiet().on_train_batch_end(3, logs={})
     (diag := quiet()).setup("arguments", "state", "fit")
     assert diag.report is None
+    assert ["records nothing" in line for line in faults()] == [True, True]

@@ -168,7 +168,7 @@ def test_a_batch_that_does_not_come_is_reported_while_it_is_stuck(tmp_path, monk
     told = threading.Event()
     monkeypatch.setattr("gpu_callbacks.live.alerts.STUCK_S", 0.05)
     monkeypatch.setattr("gpu_callbacks.live.alerts.CHECK_EVERY_S", 0.01)
-    monkeypatch.setattr("gpu_callbacks.live.alerts.say", lambda text: "told.wait" in text and told.set())
+    monkeypatch.setattr("gpu_callbacks.live.alerts.say", lambda text, stream: "told.wait" in text and told.set())
 
     class Stuck(Sentences):
         def __getitem__(self, index):
@@ -195,7 +195,7 @@ def test_a_long_fit_hears_its_diagnosis_while_it_runs(tmp_path, monkeypatch):
     said = []
     monkeypatch.setattr("gpu_callbacks.live.alerts.FIRST_ADVICE_S", 0.1)
     monkeypatch.setattr("gpu_callbacks.live.alerts.CHECK_EVERY_S", 0.05)
-    monkeypatch.setattr("gpu_callbacks.live.alerts.say", said.append)
+    monkeypatch.setattr("gpu_callbacks.live.alerts.say", lambda text, stream: said.append(text))
 
     class StopOnceTold(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
