@@ -1,6 +1,7 @@
 import gzip
 import json
 import time
+from importlib.metadata import version
 
 import pytest
 from built_traces import Recorder, slow_loader, well_fed
@@ -395,7 +396,8 @@ def test_a_trace_that_the_profiler_records_here(forked, tmp_path):
 
     forked(record, CUDA_VISIBLE_DEVICES="", gpus=0)
     run = gpu_callbacks.load(tmp_path / "traces")
-    assert (run.report.steps, run.report.device, run.report.gpu_util_pct) == (4, "cpu", None)
+    steps = 3 if version("torch").startswith("2.5.") else 4  # with stacks, that release marks only the end of a step
+    assert (run.report.steps, run.report.device, run.report.gpu_util_pct) == (steps, "cpu", None)
     assert (run.steps.data_ms >= 50).all()
     assert finding(run.report, "data.slow").location.function == "__getitem__"
 

@@ -1,5 +1,6 @@
 """What `tune` tries, refuses and says."""
 
+import functools
 import io
 import itertools
 import json
@@ -92,7 +93,11 @@ def test_a_gain_is_advised_only_if_it_comes_again(monkeypatch):
 
 
 def test_compiling_is_stated_with_the_steps_that_repay_it(monkeypatch):
-    net, clock, compiled = nn.Linear(4, 2), [0.0], []
+    class Net(nn.Linear):  # older releases do not compile torch's own modules
+        def forward(self, x):
+            return x @ self.weight.T
+
+    net, clock, compiled = Net(4, 2), [0.0], []
 
     def compiler(graph, inputs):
         clock[0] += 5
@@ -109,8 +114,8 @@ def test_compiling_is_stated_with_the_steps_that_repay_it(monkeypatch):
         clock[0] += 0.02 if compiled else 0.04
 
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    with torch.compiler.set_stance(force_backend=compiler):
-        tuning = tune(step, DataLoader(Points(), 8), restore=[net], allow="compile", verbose=False)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=compiler))
+    tuning = tune(step, DataLoader(Points(), 8), restore=[net], allow="compile", verbose=False)
     assert (tuning.change, tuning.fix, net._compiled_call_impl) == ({"compile": True}, "model.compile()", None)
     assert (tuning.compile_s, tuning.compile_repaid_steps) == (pytest.approx(5, abs=0.1), pytest.approx(250, abs=5))
     assert "steps repay" in str(tuning)

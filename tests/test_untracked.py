@@ -278,6 +278,18 @@ def test_weights_that_are_updated_by_hand_make_a_step_of_each_backward_pass():
     assert diag.report.steps == 6
 
 
+def test_the_search_for_the_model_keeps_no_tensor_alive(request):
+    job, batch = Training(), get_batch()
+    inputs = weakref.ref(batch[0])
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    with quiet(verbose=False) as diag:
+        job.step(batch)
+        del batch
+        assert inputs() is None
+    assert list(diag.steps.trainable_pct) == [100]
+
+
 def test_the_block_keeps_no_model_alive():
     job = Training()
     with quiet(verbose=False):
@@ -389,7 +401,7 @@ def test_the_cpu_check_comes_before_the_first_update(monkeypatch):
     assert torch.equal(job.net[0].weight, before)
     with pytest.warns(CPUFallbackWarning) as told, GPUDiag(verbose=False):
         job.step(get_batch())
-        assert len(told) == 1
+        assert [one.category for one in told].count(CPUFallbackWarning) == 1
 
 
 def fit_in(framework, folder, diag=None):

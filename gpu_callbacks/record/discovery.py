@@ -9,12 +9,13 @@ from __future__ import annotations
 import gc
 from collections import deque
 from collections.abc import Iterable
-from itertools import chain, compress, repeat, starmap, tee
+from itertools import chain, compress, repeat, starmap
 from typing import Any, NamedTuple
 
 import torch
 
 MOST_NODES = 5000  # of the graph behind a loss; an unrolled RNN has far more
+_ONCE = [()]
 
 
 class Trained(NamedTuple):
@@ -56,9 +57,18 @@ def _instances_of(classes: tuple[type, ...]) -> list[Any]:
     A tuple that another thread is still filling must not have a second reference. Only types are asked, since
     `isinstance` would wake lazy objects.
     """
-    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    is_wanted = map(issubclass, map(type, again), repeat(classes))
-    return list(compress(objects, is_wanted))
+    heap: list[Any] = []
+    found: list[Any] = []
+    is_wanted = map(issubclass, map(type, heap), repeat(classes))
+    fill = map(heap.extend, starmap(gc.get_objects, _ONCE))
+    pick = map(found.append, compress(heap, is_wanted))
+    # The heap holds this list too, so unless it is emptied, every tensor stays alive until the next collection.
+    empty = starmap(heap.clear, _ONCE)
+    try:
+        deque(chain(fill, pick, empty), maxlen=0)
+    finally:
+        heap.clear()
+    return found
 
 
 def _owner_of(weights: list[torch.Tensor], modules: list[torch.nn.Module]) -> torch.nn.Module | None:

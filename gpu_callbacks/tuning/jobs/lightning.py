@@ -90,6 +90,8 @@ class LightningJob(Job):
             vars(self._datamodule)["train_dataloader"] = lambda: feed
         try:
             self._new_trainer(change, listener).fit(module, feed if self._datamodule is None else self._datamodule)
+            if errors:  # older releases swallow Ctrl-C
+                raise errors.pop()
         except SystemExit:  # Lightning's answer to Ctrl-C
             if errors:
                 raise errors.pop() from None
