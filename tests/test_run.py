@@ -124,6 +124,7 @@ def test_sigterm_to_every_process_still_gives_the_report(tmp_path):
         told = process.communicate()[1]
     assert process.returncode == 128 + signal.SIGTERM
     assert f"{gpu_callbacks.load(tmp_path / 'run').report.steps} steps" in told
+    assert "stopped in mid-fit" in told
 
 
 def test_the_ranks_of_a_launcher_give_one_report(shell, tmp_path):

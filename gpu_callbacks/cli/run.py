@@ -87,13 +87,15 @@ def _report_on_training(launch: Launch, html: Path | None) -> None:
     if is_shown and not html:
         return
     data = read(launch.out) if os.path.exists(launch.out) else None
-    numbers = [fit.fit for fit in data.fits if (fit.callback, fit.started) == latest] if data else []
-    if not (data and numbers):
+    fit = next((one for one in data.fits if (one.callback, one.started) == latest), None) if data else None
+    if not (data and fit):
         say("\nGPUDiag: training began, but the program ended before any of it was saved", sys.stderr)
         return
+    if not fit.ended:
+        say("\nGPUDiag: the program was stopped in mid-fit, so its last seconds are missing", sys.stderr)
     if not is_shown:
-        say(f"\n{report_on(data, numbers[0])}", sys.stderr)
-    _write_page(data, html, numbers[0])
+        say(f"\n{report_on(data, fit.fit)}", sys.stderr)
+    _write_page(data, html, fit.fit)
 
 
 def _report_from_outside(launch: Launch, data: RunData, out: Path | None, html: Path | None) -> None:
