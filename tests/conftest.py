@@ -34,6 +34,16 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: set on every test that uses the simulator")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # collections would be a quarter of the time that importing the frameworks takes
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:

@@ -45,6 +45,9 @@ class Points(Dataset):
             raise self.fails_at[1]
         if self.delay_s:
             time.sleep(self.delay_s)
+        return self.sample(index)
+
+    def sample(self, index):
         return torch.rand(4) + index % 2 + random.random(), index % 2
 
 

@@ -1,25 +1,17 @@
 """Small real fits with Hugging Face's Trainer. Nothing is downloaded."""
 
 import random
-import time
 
 import torch
+from fits import Points
 from torch.nn.utils.rnn import pad_sequence
 
 
-class Sentences(torch.utils.data.Dataset):
-    """Noisy, so that the random state of whoever loads them shows in the weights."""
+class Sentences(Points):
+    def __init__(self, size=32, **troubles):
+        super().__init__(size, **troubles)
 
-    def __init__(self, size=32, delay_s=0.0, fails_at=None):
-        self.size, self.delay_s, self.fails_at = size, delay_s, fails_at
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
-        if self.fails_at and index == self.fails_at[0]:
-            raise self.fails_at[1]
-        time.sleep(self.delay_s)
+    def sample(self, index):
         return {"input_ids": torch.randint(1, 20, (4 + index % 3,)) + random.randrange(9), "labels": index % 2}
 
 

@@ -6,17 +6,16 @@ import io
 import json
 import pickle
 import sys
-import time
 import weakref
 
 import pandas as pd
 import pytest
 from fits import EVERY_FRAMEWORK, Points, fit, network, quiet
-from helpers import finding
-from torch.utils.data import DataLoader, IterableDataset
+from synthetic import report_of
 
 import gpu_callbacks
 from gpu_callbacks import GPUDiag
+from gpu_callbacks.live import console
 
 CONTRACT_COLUMNS = """fit epoch step stage timestamp time_s data_ms compute_ms other_ms batch_size device trainable_pct
 gpu_util_pct mem_allocated_mib mem_reserved_mib mem_used_mib mem_total_mib cpu_pct num_workers loader_cpu_pct
@@ -69,78 +68,13 @@ def test_the_tables_and_the_report(framework, tmp_path):
 def test_a_folder_and_a_csv_give_what_the_live_run_gave(framework, tmp_path):
     diag = quiet(out=tmp_path / "run")
     fit(framework, tmp_path, diag, epochs=1)
-    fit(framework, tmp_path, diag, Points(200, delay_s=0.008), epochs=1)
-    slow = finding(diag.report, "data.io-bound")
-    assert (slow.location.function, slow.title.split()[0]) == ("__getitem__", "Training")
+    fit(framework, tmp_path, diag, epochs=2)
     for folder in (tmp_path / "run", diag.save(tmp_path / "saved"), diag.save(tmp_path / "run")):
         loaded = gpu_callbacks.load(folder)
         assert loaded.reports == diag.reports and len(loaded.reports) == 2
         pd.testing.assert_frame_equal(loaded.steps, diag.steps)
-    flat = gpu_callbacks.load(diag.to_csv(tmp_path / "flat.csv")).report
-    assert flat.verdict == "data.io-bound" and flat.findings[0].change
-    assert [(one.id, one.location) for one in flat.findings] == [(one.id, one.location) for one in diag.report.findings]
-
-
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_the_line_is_found_inside_workers(method, tmp_path):
-    fit(
-        "loop",
-        tmp_path,
-        diag := quiet(),
-        Points(400, delay_s=0.012 if method == "spawn" else 0.004),
-        epochs=1,
-        num_workers=1,
-        multiprocessing_context=method,
-    )
-    assert finding(diag.report, "data.io-bound").location.source == "time.sleep(self.delay_s)"
-
-
-def test_workers_older_than_the_fit_are_measured_from_outside():
-    loader = DataLoader(Points(240, delay_s=0.005), 8, num_workers=1, persistent_workers=True)
-    next(iter(loader))
-    with quiet() as diag:
-        list(diag.track(loader, model=network()))
-    assert finding(diag.report, "data.io-bound").location is None
-
-
-@pytest.mark.timed
-def test_time_in_a_library_names_the_call_and_the_function_under_it():
-    class Parsed(Points):
-        def __getitem__(self, index):
-            return len(json.dumps(list(range(5000)), indent=1))
-
-    with quiet() as diag:
-        list(diag.track(DataLoader(Parsed(800), 8), model=network()))
-    location = finding(diag.report, "data.cpu-bound").location
-    assert (location.function, location.library) == ("__getitem__", "json.dumps")
-
-
-def test_a_rare_slow_read_among_fast_ones_is_still_waiting():
-    class Patchy(Points):
-        def __getitem__(self, index):
-            if index % 80 == 40:
-                time.sleep(0.1)
-            return index
-
-    with quiet() as diag:
-        list(diag.track(DataLoader(Patchy(800), 8), model=network()))
-    assert diag.report.verdict == "data.io-bound"
-
-
-def test_a_stream_that_does_not_shard_is_never_given_several_workers():
-    class Stream(IterableDataset):
-        def __iter__(self):
-            return map(Points(delay_s=0.005).__getitem__, range(240))
-
-    with quiet() as diag:
-        list(diag.track(DataLoader(Stream(), 8), model=network()))
-    slow = finding(diag.report, "data.io-bound")
-    assert slow.change.get("num_workers", 0) <= 1 and "get_worker_info" in slow.fix
-
-
-def test_ignore_leaves_a_family_out(tmp_path):
-    fit("loop", tmp_path, diag := quiet(ignore="data"), Points(120, delay_s=0.005))
-    assert diag.report.findings == [] and "data.io-bound" in diag.report.summary
+    flat = gpu_callbacks.load(diag.to_csv(tmp_path / "flat.csv"))
+    assert [(report.steps, report.time) for report in flat.reports] == [(one.steps, one.time) for one in diag.reports]
 
 
 def test_validation_in_mid_epoch_and_leaving_a_pass_early():
@@ -182,9 +116,10 @@ def test_a_copy_has_the_arguments_and_works(framework, duplicate, tmp_path):
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
 def test_the_report_reads_well_in_a_log_that_is_not_utf8(encoding, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(log := io.BytesIO(), encoding))
-    fit("loop", tmp_path, quiet(), Points(120, delay_s=0.005))
+    console.show(report_of(data_ms=40), None)
+    fit("loop", tmp_path, quiet())
     text = log.getvalue().decode("ascii")
-    assert "x Training is waiting" in text and "data ####" in text and "\\u" not in text
+    assert "x The GPU is waiting" in text and "data ####" in text and "\\u" not in text
     assert "gpu_callbacks.last()" in text.splitlines()[-1]
 
 

@@ -85,8 +85,15 @@ def test_real_logs_give_their_true_figures(name, verdict, util, peak):
     assert not [one for one in report.not_checked if "failed" in one.reason]
 
 
-def test_the_demo_shows_the_predicted_gain_beside_the_measured_one(shell):
-    output = shell(*GPUDIAG, "demo").stdout
+def test_the_demo_shows_the_predicted_gain_beside_the_measured_one(forked):
+    def smaller_demo():
+        from gpu_callbacks.cli import demo_fits
+
+        demo_fits.IMAGES, demo_fits.TUNE_BUDGET_S = 320, 2
+        return main(["demo"])
+
+    assert forked(smaller_demo, gpus=0) == 0
+    output = forked.output
     assert "data.io-bound" in output and "in __getitem__" in output
     assert re.search(r"predicted \d+\.\d× faster, measured \d+\.\d×", output)
     assert "ceiling (no loading)" in output.partition("GPUDiag tune")[2]

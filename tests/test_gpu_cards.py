@@ -111,15 +111,12 @@ class SlowToPin:
         return self
 
 
-@pytest.mark.timed
 @pytest.mark.any_gpu
-def test_a_slow_pinning_thread_is_not_taken_for_a_slow_disk(gpu):
+def test_a_slow_pinning_thread_is_not_taken_for_a_slow_disk(replayed):
     def job():
-        return fit(
-            lambda _: work(2), DataLoader(range(40), num_workers=2, collate_fn=SlowToPin, pin_memory=True)
-        ).report
+        fit(lambda _: work(2), DataLoader(range(40), num_workers=2, collate_fn=SlowToPin, pin_memory=True))
 
-    found = finding(gpu(job), "data.slow")
+    found = finding(replayed(job).report, "data.slow")
     assert "thread that pins" in found.detail and (found.change, found.location) == ({}, None)
 
 
@@ -137,11 +134,9 @@ def fit_with_batch_transforms():
 
     rows = [(torch.zeros(4, 1), torch.zeros(4))] * 25
     loaders = DataLoaders(DataLoader(rows, after_batch=augment), DataLoader([]), device=torch.device("cuda"))
-    Learner(loaders, nn.Linear(1, 1), loss, opt_func=SGD).fit(1, cbs=(diag := GPUDiag(ignore=["gpu.fp32"])))
-    return diag.report
+    Learner(loaders, nn.Linear(1, 1), loss, opt_func=SGD).fit(1, cbs=GPUDiag(ignore=["gpu.fp32"]))
 
 
-@pytest.mark.timed
-def test_fastais_transforms_on_a_busy_gpu_are_healthy(gpu):
-    report = gpu(fit_with_batch_transforms)
+def test_fastais_transforms_on_a_busy_gpu_are_healthy(replayed):
+    report = replayed(fit_with_batch_transforms).report
     assert (report.verdict, ids(report)) == ("healthy", [])

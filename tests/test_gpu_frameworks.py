@@ -1,4 +1,4 @@
-"""What is said while a fit runs, and when it runs out of memory, in each framework."""
+"""What is said while a fit runs, what is noted of it, and why it runs out of memory, in each framework."""
 
 import contextlib
 import multiprocessing
@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import FRAMEWORKS
+from jobs import Job, run
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -106,6 +107,27 @@ def test_a_stuck_loader_and_the_first_diagnosis_are_told_while_the_fit_runs(gpu,
     said = gpu(lambda: hear_alerts(framework))
     stuck, advice = (next(text for text in said if words in text) for words in ("has given no batch", "so far"))
     assert "in download" in stuck and "in download" in advice and "data.io-bound" in advice
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_no_synchronisation_is_added(gpu, framework):
+    def syncs(watched):
+        import gpusim
+
+        run(Job(framework, gpu_ms=0, samples=960, valid_samples=64), GPUDiag() if watched else None)
+        return gpusim.counters()["syncs"]
+
+    assert gpu(lambda: syncs(True)) == gpu(lambda: syncs(False)) > 0
+
+
+@pytest.mark.parametrize("framework", ["fastai", "lightning"])
+@pytest.mark.parametrize("precision", [None, "bf16-mixed"])
+def test_a_frameworks_mixed_precision_is_noted(gpu, framework, precision):
+    def job():
+        run(Job(framework, "tabular", gpu_ms=0, samples=32, precision=precision), diag := GPUDiag())
+        return diag._history.recordings[-1].fit.model.reduced_precision
+
+    assert bool(gpu(job)) == bool(precision)
 
 
 def mib(size):

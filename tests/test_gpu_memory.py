@@ -1,43 +1,24 @@
 import re
 
 import pytest
+import torch
 from helpers import FRAMEWORKS, finding, ids
 
 from gpu_callbacks import GPUDiag
+from gpu_callbacks.live import alerts
 
 SMALL_CARD = {"memory_mb": 4096}
 
 
-def mib(size):
-    import torch
-
-    return torch.empty(size, 2**18, device="cuda")
-
-
-def loop(step, steps):
-    """The report, and whether the loop ran out of memory."""
-    import torch
-
-    net, ran_out = torch.nn.Linear(1, 1).cuda(), False
-    try:
-        with GPUDiag() as diag:
-            for index, _ in enumerate(diag.track(torch.utils.data.DataLoader(range(8 * steps), 8), model=net)):
-                step(index)
-                torch.cuda._sleep(25 * 10**6)
-                net.weight.item()
-    except torch.OutOfMemoryError:
-        ran_out = True
-    return diag.report, ran_out
-
-
+@pytest.mark.timed
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_growth_is_told_in_time_and_the_error_reaches_the_user(gpu, framework):
     def job():
-        import torch
         from jobs import Job, run
 
+        alerts.CHECK_EVERY_S = 0.1
         with pytest.raises(torch.OutOfMemoryError) as caught:
-            run(Job(framework, "tabular", leak_mib=30, samples=4000), diag := GPUDiag())
+            run(Job(framework, "tabular", gpu_ms=10, leak_mib=30, samples=4000), diag := GPUDiag())
         return diag.report, str(caught.value)
 
     report, message = gpu(job, **SMALL_CARD)
@@ -46,11 +27,16 @@ def test_growth_is_told_in_time_and_the_error_reaches_the_user(gpu, framework):
     assert int(predicted[1]) == pytest.approx(report.steps, rel=0.15)
 
 
-def test_a_plateau_is_not_growth_and_a_full_card_is_a_note(gpu):
+def test_a_plateau_is_not_growth_and_a_full_card_is_a_note(replayed):
     def job():
-        kept = []
-        return loop(lambda index: kept.append(mib(180)) if index < 20 else None, steps=50)
+        net, kept = torch.nn.Linear(1, 1).cuda(), []
+        with GPUDiag() as diag:
+            for step, _ in enumerate(diag.track(torch.utils.data.DataLoader(range(400), 8), model=net)):
+                if step < 20:
+                    kept.append(torch.empty(180, 2**18, device="cuda"))
+                torch.cuda._sleep(25 * 10**6)
+                net.weight.item()
 
-    report, ran_out = gpu(job, **SMALL_CARD)
-    assert not ran_out and "memory.growth" not in ids(report)
+    report = replayed(job, **SMALL_CARD).report
+    assert report.ended_by is None and "memory.growth" not in ids(report)
     assert finding(report, "memory.near-limit").severity == "note"

@@ -88,21 +88,21 @@ def test_compiling_gains_no_graph_break(package, tmp_path):
     assert compiled_fit(quiet()) == without and without[1] > 0
 
 
-def test_the_command_line_interface_with_no_other_framework_imported(package, tmp_path, shell):
-    (tmp_path / "train.py").write_text(f"""
-import sys
-from {package}.cli import LightningCLI
-from {package}.demos.boring_classes import BoringModel
-LightningCLI(BoringModel)
-print(sorted({{"fastai", "lightning", "pytorch_lightning"}} & set(sys.modules)))
-""")
-    arguments = [
-        "--trainer.callbacks=gpu_callbacks.lightning.GPUDiag",
-        "--trainer.callbacks.out=run",
-        "--trainer.callbacks.ignore=[cpu]",
-    ]
-    done = shell(sys.executable, "train.py", "fit", "--trainer.max_steps=6", "--trainer.accelerator=cpu", *arguments)
-    assert "6 steps in" in done.stdout and done.stdout.endswith(f"['{package.partition('.')[0]}']\n")
+def test_the_command_line_interface_imports_no_other_framework(package, tmp_path, forked):
+    own = package.partition(".")[0]
+    frameworks = {"fastai", "lightning", "pytorch_lightning"}
+
+    def job():
+        for name in [name for name in sys.modules if name.partition(".")[0] in frameworks - {own}]:
+            del sys.modules[name]
+        sys.argv = ["train.py", "fit", "--trainer.max_steps=6", "--trainer.accelerator=cpu"]
+        sys.argv += ["--trainer.callbacks=gpu_callbacks.lightning.GPUDiag"]
+        sys.argv += ["--trainer.callbacks.out=run", "--trainer.callbacks.ignore=[cpu]"]
+        model = importlib.import_module(f"{package}.demos.boring_classes").BoringModel
+        importlib.import_module(f"{package}.cli").LightningCLI(model)
+        return frameworks & set(sys.modules)
+
+    assert forked(job) == {own} and "6 steps in" in forked.output
     assert (tmp_path / "run/run.json").exists()
 
 

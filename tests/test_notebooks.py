@@ -1,3 +1,4 @@
+import multiprocessing
 import sys
 
 import nbformat
@@ -13,39 +14,58 @@ nbformat.write(notebook, "executed.ipynb")
 """
 
 
-def outputs(shell, tmp_path, name, *prefix, **settings):
-    done = shell(*prefix, sys.executable, "-c", RUN, ROOT / f"nbs/{name}.ipynb", **settings)
-    assert done.returncode == 0
-    text = str([cell.get("outputs") for cell in nbformat.read(tmp_path / "executed.ipynb", 4).cells])
-    assert "training is not affected" not in text
-    return text
+def in_a_forked_kernel(name):
+    """A job that runs a notebook and gives its outputs. The kernel is a real one, with the frameworks imported."""
+
+    def job():
+        from ipykernel.kernelapp import IPKernelApp
+        from jupyter_client import BlockingKernelClient
+
+        client, outputs = BlockingKernelClient(connection_file="kernel.json"), []
+        client.write_connection_file()
+        arguments = ["-f", "./kernel.json"]
+        multiprocessing.get_context("fork").Process(target=IPKernelApp.launch_instance, args=(arguments,)).start()
+        client.start_channels()
+        client.wait_for_ready(60)
+        for cell in nbformat.read(ROOT / f"nbs/{name}.ipynb", 4).cells:
+            if cell.cell_type == "code":
+                reply = client.execute_interactive(cell.source, output_hook=outputs.append)["content"]
+                assert reply["status"] == "ok", "\n".join(reply["traceback"])
+        return str([one["content"] for one in outputs if one["msg_type"] != "execute_input"])
+
+    return job
 
 
-def test_a_notebook_tells_its_story_without_a_gpu(shell, tmp_path):
-    text = outputs(shell, tmp_path, "review_a_csv", CUDA_VISIBLE_DEVICES="")
-    expected = ["564 steps", "image/png", "digits.html", "CPUFallbackWarning", "text/html"]
+def assert_tells(text, *expected):
     assert [part for part in expected if part not in text] == []
+    assert "training is not affected" not in text
 
 
+def test_the_notebook_on_a_csv_tells_its_story_without_a_gpu(forked):
+    text = forked(in_a_forked_kernel("review_a_csv"), CUDA_VISIBLE_DEVICES="")
+    assert_tells(text, "564 steps", "image/png", "digits.html", "CPUFallbackWarning", "text/html")
+
+
+@needs("lightning")
 @pytest.mark.any_gpu
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        pytest.param("fastai_frozen_layers", ["gpu_util", "100% trainable"], marks=needs("fastai")),
-        pytest.param(
-            "lightning_slow_loader",
-            ["Cell In[1]:20 in __getitem__:  time.sleep", "num_workers", "measured"],
-            marks=needs("lightning"),
-        ),
-    ],
-)
-def test_a_notebook_tells_its_story_on_a_gpu(shell, tmp_path, on_gpu, name, expected):
-    text = outputs(shell, tmp_path, name, *on_gpu, tflops=100)
-    assert [part for part in [*expected, "GPU busy", "text/html"] if part not in text] == []
+def test_the_notebook_on_lightning_names_the_cell(gpu):
+    text = gpu(in_a_forked_kernel("lightning_slow_loader"), tflops=100)
+    assert_tells(text, "Cell In[1]:20 in __getitem__:  time.sleep", "num_workers", "measured", "GPU busy", "text/html")
     assert "CPUFallbackWarning" not in text
 
 
 @pytest.mark.any_gpu
-def test_the_notebook_on_tune_shows_its_table_and_plot(shell, tmp_path, on_gpu):
-    text = outputs(shell, tmp_path, "tune", *on_gpu)
-    assert [part for part in ["ceiling (no loading)", "data:image/png", "Trained with"] if part not in text] == []
+def test_the_notebook_on_tune_shows_its_table_and_plot(gpu):
+    assert_tells(gpu(in_a_forked_kernel("tune")), "ceiling (no loading)", "data:image/png", "Trained with")
+
+
+@needs("fastai")
+@pytest.mark.any_gpu
+def test_the_notebook_on_fastai_has_our_columns(shell, tmp_path, on_gpu):
+    """In a new kernel, since fastai chooses its progress bar when it is imported."""
+    assert (
+        shell(*on_gpu, sys.executable, "-c", RUN, ROOT / "nbs/fastai_frozen_layers.ipynb", tflops=100).returncode == 0
+    )
+    text = str([cell.get("outputs") for cell in nbformat.read(tmp_path / "executed.ipynb", 4).cells])
+    assert_tells(text, "gpu_util", "100% trainable", "GPU busy", "text/html")
+    assert "CPUFallbackWarning" not in text

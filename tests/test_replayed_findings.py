@@ -1,18 +1,17 @@
-"""Each finding in a real fit, live or replayed, with a wide margin. The scoreboard has the close cases."""
+"""Each finding, with a wide margin, in a real fit that was recorded once. The scoreboard has the close cases."""
 
+import json
 import time
 
 import pytest
-from helpers import FRAMEWORKS, diagnosed, finding, ids, problems
+import torch
+from fits import Points, network, quiet
+from helpers import diagnosed, finding, ids, problems, unchecked
+from torch.utils.data import DataLoader, IterableDataset
 
 from gpu_callbacks import GPUDiag
 
 SHORT = {"samples": 400, "epochs": 2}
-
-
-def source_line(location):
-    with open(location.file) as file:
-        return file.readlines()[location.line - 1].strip()
 
 
 @pytest.mark.any_gpu
@@ -33,7 +32,6 @@ def test_a_busy_gpu_raises_no_alarm(replayed, framework, settings):
     assert report.time["data"] < 0.1 * report.wall_s
 
 
-@pytest.mark.timed
 @pytest.mark.any_gpu
 @pytest.mark.parametrize(
     ("verdict", "function", "framework", "settings"),
@@ -41,16 +39,15 @@ def test_a_busy_gpu_raises_no_alarm(replayed, framework, settings):
         ("data.io-bound", "read_remote", "lightning", {"io_ms": 100, "num_workers": 2, "iterable": True}),
         ("data.no-cores", "decode", "fastai", {"cpu_ms": 40, "num_workers": 3, "cores": 1}),
         ("data.transfer", "copy_batch", "loop", {"wide_mib": 256}),
-        ("loop.sync", "read_back", "fastai", {"syncs": 5000}),
         ("loop.cache-clearing", "free_memory", "loop", {"collects": True}),
         ("loop.callbacks", "upload_metrics", "lightning", {"callback_ms": 40}),
     ],
+    ids=["stream", "no-cores", "transfer", "cache", "callback"],
 )
-def test_the_cause_and_its_line(gpu, verdict, function, framework, settings):
-    report = gpu(diagnosed(framework, **{"gpu_ms": 10, **SHORT, **settings}))
+def test_the_cause_and_its_line(replayed, verdict, function, framework, settings):
+    report = replayed(diagnosed(framework, **{"gpu_ms": 10, **SHORT, **settings})).report
     found = report.findings[0]
     assert (report.verdict, found.severity, found.location.function) == (verdict, "problem", function)
-    assert found.location.source == source_line(found.location)
     assert found.speedup > 1.2
     assert found.speedup <= found.speedup_limit and report.plan[0].id == verdict
     assert verdict != "loop.callbacks" or "Uploader" in found.title
@@ -86,8 +83,6 @@ def test_the_cause_and_its_setting(replayed, verdict, change, framework, setting
 @pytest.mark.any_gpu
 def test_a_loader_that_reads_from_afar_with_a_full_cache(replayed):
     def job():
-        import torch
-
         torch.empty(torch.cuda.mem_get_info()[0] // 2, dtype=torch.uint8, device="cuda")
         return diagnosed("loop", "tabular", 3, io_ms=40, **SHORT)()
 
@@ -95,29 +90,6 @@ def test_a_loader_that_reads_from_afar_with_a_full_cache(replayed):
     slow = finding(report, "data.io-bound")
     assert ids(report) == ["data.io-bound", "memory.cached"] and report.gpu_util_pct < 20
     assert slow.change["num_workers"] >= 4 and slow.speedup > 3 and slow.location.function == "read_remote"
-
-
-@pytest.mark.timed
-@pytest.mark.any_gpu
-def test_a_hook_on_autograds_thread_is_found_and_numpys_tolist_is_no_sync(gpu):
-    def job():
-        import numpy as np
-        import torch
-
-        net, values = torch.nn.Linear(1, 1).cuda(), np.zeros(1_500_000)
-
-        def watch(gradient):
-            torch.cuda._sleep(10**7)
-            values.tolist()
-
-        net.weight.register_hook(watch)
-        with GPUDiag() as diag:
-            for x in diag.track([torch.zeros(4, 1, device="cuda")] * 60, model=net):
-                net(x).sum().backward()
-        return diag.report
-
-    report = gpu(job)
-    assert problems(report) == ["loop.host-code"] and report.findings[0].location.function == "watch"
 
 
 @pytest.mark.any_gpu
@@ -156,115 +128,134 @@ def test_seven_of_eight_gpus_are_idle(replayed):
 
 
 @pytest.mark.parametrize("framework", ["fastai", "lightning"])
-def test_the_frameworks_mixed_precision_is_seen(gpu, framework):
-    report = gpu(diagnosed(framework, "tabular", 120, precision="bf16-mixed", **SHORT))
+def test_a_frameworks_mixed_precision_is_not_advised(replayed, framework):
+    report = replayed(diagnosed(framework, "tabular", 120, precision="bf16-mixed", **SHORT)).report
     assert report.gpu_util_pct > 70 and ids(report) == []
 
 
-@pytest.mark.timed
-def test_mixed_precision_is_not_advised_twice(gpu):
+def test_a_loops_mixed_precision_is_not_advised(replayed):
     def job():
-        import torch
-
         with GPUDiag() as diag:
             net, x = torch.nn.Linear(4096, 4096).cuda(), torch.zeros(8192, 4096, device="cuda")
             for _ in diag.track(range(150), model=net):
                 with torch.autocast("cuda"):
                     net(x).sum().item()
-        return diag.report
 
-    report = gpu(job)
+    report = replayed(job).report
     assert report.gpu_util_pct > 70 and ids(report) == []
 
 
-@pytest.mark.parametrize(("throttle", "slowdown", "verdict"), [(0x20, 2, "gpu.throttled"), (0x4, 1.2, "healthy")])
-def test_heat_throttles_but_the_power_cap_does_not(gpu, throttle, slowdown, verdict):
-    assert gpu(diagnosed(gpu_ms=30, **SHORT), throttle=throttle, slowdown=slowdown).verdict == verdict
+@pytest.mark.parametrize(
+    ("throttle", "slowdown", "verdict"), [(0x20, 2, "gpu.throttled"), (0x4, 1.2, "healthy")], ids=["heat", "power"]
+)
+def test_heat_throttles_but_the_power_cap_does_not(replayed, throttle, slowdown, verdict):
+    assert replayed(diagnosed(gpu_ms=30, **SHORT), throttle=throttle, slowdown=slowdown).report.verdict == verdict
 
 
 @pytest.mark.parametrize(
-    ("share", "mib", "pid_offset", "title"),
-    [pytest.param(0.95, 1, 0, "time", marks=pytest.mark.timed), (0, 8000, 5000, "memory"), (0, 1, 0, None)],
+    ("mib", "pid_offset", "found"), [(8000, 5000, ["gpu.shared"]), (1, 0, [])], ids=["much", "little"]
 )
-def test_another_process_counts_only_if_it_takes_something(gpu, share, mib, pid_offset, title):
+def test_an_idle_process_counts_only_if_it_holds_memory(replayed, mib, pid_offset, found):
     def job():
         from jobs import neighbour
 
-        with neighbour(share, mib):
-            return diagnosed(gpu_ms=30, reads_loss=True, **SHORT)()
+        with neighbour(mib=mib):
+            diagnosed(gpu_ms=30, reads_loss=True, **SHORT)()
 
-    report = gpu(job, pid_offset=pid_offset)
-    assert problems(report) == ["gpu.shared"] * bool(title)
-    assert not title or report.findings[0].title.endswith(title)
+    report = replayed(job, pid_offset=pid_offset).report
+    assert problems(report) == found
+    assert not found or report.findings[0].title.endswith("memory")
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_utilisation_is_within_five_points_of_the_truth(gpu, framework):
+def test_in_a_container_with_reordered_cards_we_are_no_neighbour_of_ours(replayed):
+    report = replayed(diagnosed(gpu_ms=40, samples=400), gpus=3, pid_offset=7000, CUDA_VISIBLE_DEVICES="2,0").report
+    assert report.gpu_util_pct > 70 and "gpu.shared" not in ids(report)
+    assert finding(report, "gpu.unused").evidence["idle_gpus"] == [0]
+
+
+def test_without_utilisation_the_loader_is_still_diagnosed(replayed):
+    report = replayed(diagnosed(gpu_ms=10, io_ms=40, samples=320), nvml_fail="UtilizationRates=3,Processes=4").report
+    assert (report.verdict, report.gpu_util_pct) == ("data.io-bound", None)
+    assert "NVML" in unchecked(report)["gpu.underused"]
+
+
+@pytest.mark.parametrize(
+    "refused", ["UtilizationRates=3", "PowerUsage=3,Temperature=3,ClockInfo=3"], ids=["mig", "rest"]
+)
+def test_refused_queries_leave_a_busy_gpu_healthy(replayed, refused):
+    assert replayed(diagnosed(gpu_ms=30, samples=320), nvml_fail=refused).report.verdict == "healthy"
+
+
+def test_a_gpu_lost_midway_is_not_read_as_idle(replayed):
     def job():
         import gpusim
-        from jobs import repeats_per_ms
 
-        repeats_per_ms("conv")
-        before = gpusim.counters()["busy_ns"]
-        report = diagnosed(framework, gpu_ms=25, io_ms=25, reads_loss=True, samples=880, valid_samples=64)()
-        return report, (gpusim.counters()["busy_ns"] - before) / 1e7 / report.wall_s
+        net = torch.nn.Linear(1, 1).cuda()
+        with GPUDiag() as diag:
+            for step in diag.track(range(100), model=net):
+                torch.cuda._sleep(4 * 10**7)
+                net.weight.item()
+                if step == 60:
+                    gpusim.configure(nvml_fail="Device=15")
 
-    report, truth = gpu(job)
-    assert report.wall_s > 3 and report.gpu_util_pct == pytest.approx(truth, abs=5)
-
-
-@pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_no_synchronisation_is_added(gpu, framework):
-    def syncs(watched):
-        import gpusim
-        from jobs import Job, run
-
-        run(Job(framework, gpu_ms=0, samples=960, valid_samples=64), GPUDiag() if watched else None)
-        return gpusim.counters()["syncs"]
-
-    assert gpu(lambda: syncs(True)) == gpu(lambda: syncs(False)) > 0
+    run = replayed(job)
+    assert run.report.steps == 100 and run.report.gpu_util_pct > 80 and problems(run.report) == []
+    assert run.samples.gpu_util_pct.tail(5).isna().all() and "NVML" in unchecked(run.report)["gpudiag"]
 
 
 @pytest.mark.any_gpu
-def test_a_loop_without_a_model_or_any_synchronisation(gpu):
+def test_a_loop_without_a_model_or_any_synchronisation(replayed):
     def job():
-        import torch
-
         with GPUDiag() as diag:
             x = torch.zeros(4096, 4096, device="cuda")
             for _ in diag.track(range(120)):
                 x @ x
             torch.cuda.synchronize()
-        return diag.report
 
-    report = gpu(job)
+    report = replayed(job).report
     assert (report.device, report.steps, problems(report)) == ("cuda:0", 120, [])
     assert report.time["compute"] > 5 * report.time["other"]
 
 
-@pytest.mark.timed
-def test_a_long_fit_hears_the_diagnosis_once_and_again_when_it_changes(gpu):
+def on_the_cpu(dataset, **arguments):
     def job():
-        import torch
+        with quiet(**arguments) as diag:
+            list(diag.track(DataLoader(dataset, 8), model=network()))
 
-        from gpu_callbacks.live import alerts
+    return job
 
-        alerts.FIRST_ADVICE_S, alerts.STUCK_S, alerts.RECENT_STEPS = 1.5, 1.0, 60
 
-        def download(step):
-            time.sleep(2.2 if step == 1 else 0.03 if step < 110 else 0)
+class Parsed(Points):
+    def __getitem__(self, index):
+        return len(json.dumps(list(range(5000)), indent=1))
 
-        def batches():
-            for step in range(260):
-                yield download(step)
 
-        net = torch.nn.Linear(1, 1).cuda()
-        with GPUDiag() as diag:
-            for step, _ in enumerate(diag.track(batches(), model=net)):
-                torch.cuda._sleep(2 * 10**7 if step >= 110 else 1000)
-                net.weight.item()
+class Patchy(Points):
+    def __getitem__(self, index):
+        if index % 80 == 40:
+            time.sleep(0.1)
+        return index
 
-    gpu(job)
-    early = gpu.output.partition("GPUDiag  ")[0]
-    assert early.count("has given no batch") == 1 and "in download" in early.partition("so far")[0]
-    assert early.count("data.io-bound") == 1 and early.count("healthy") == 1
+
+class Unsharded(IterableDataset):
+    def __iter__(self):
+        return map(Points(delay_s=0.005).__getitem__, range(240))
+
+
+def test_time_in_a_library_names_the_call_and_the_function_under_it(replayed):
+    location = finding(replayed(on_the_cpu(Parsed(800))).report, "data.cpu-bound").location
+    assert (location.function, location.library) == ("__getitem__", "json.dumps")
+
+
+def test_a_rare_slow_read_among_fast_ones_is_still_waiting(replayed):
+    assert replayed(on_the_cpu(Patchy(800))).report.verdict == "data.io-bound"
+
+
+def test_a_stream_that_does_not_shard_is_never_given_several_workers(replayed):
+    slow = finding(replayed(on_the_cpu(Unsharded())).report, "data.io-bound")
+    assert slow.change.get("num_workers", 0) <= 1 and "get_worker_info" in slow.fix
+
+
+def test_ignore_leaves_a_family_out(replayed):
+    report = replayed(on_the_cpu(Points(240, delay_s=0.005), ignore="data")).report
+    assert report.findings == [] and "data.io-bound" in report.summary

@@ -3,7 +3,6 @@ import json
 import os
 import pickle
 import socket
-import threading
 
 import pytest
 import torch
@@ -164,21 +163,6 @@ def test_auto_find_batch_size_shows_the_report_of_its_last_attempt(largest, atte
     assert capsys.readouterr().out.count("GPUDiag") == 2  # the opening line, and one report
 
 
-def test_a_batch_that_does_not_come_is_reported_while_it_is_stuck(tmp_path, monkeypatch):
-    told = threading.Event()
-    monkeypatch.setattr("gpu_callbacks.live.alerts.STUCK_S", 0.05)
-    monkeypatch.setattr("gpu_callbacks.live.alerts.CHECK_EVERY_S", 0.01)
-    monkeypatch.setattr("gpu_callbacks.live.alerts.say", lambda text, stream: "told.wait" in text and told.set())
-
-    class Stuck(Sentences):
-        def __getitem__(self, index):
-            assert told.wait(30)
-            return super().__getitem__(index)
-
-    trainer(tmp_path, diag := quiet(), data=Stuck(), max_steps=1).train()
-    assert told.is_set() and diag.report.steps == 1
-
-
 def test_the_wait_that_counts_as_stuck_begins_again_with_each_batch_of_an_accumulation(tmp_path):
     diag, began = quiet(), set()
 
@@ -188,21 +172,6 @@ def test_the_wait_that_counts_as_stuck_begins_again_with_each_batch_of_an_accumu
 
     trainer(tmp_path, diag, collator=collate_and_look, gradient_accumulation_steps=4, max_steps=1).train()
     assert len(began) == 4
-
-
-@pytest.mark.timed
-def test_a_long_fit_hears_its_diagnosis_while_it_runs(tmp_path, monkeypatch):
-    said = []
-    monkeypatch.setattr("gpu_callbacks.live.alerts.FIRST_ADVICE_S", 0.1)
-    monkeypatch.setattr("gpu_callbacks.live.alerts.CHECK_EVERY_S", 0.05)
-    monkeypatch.setattr("gpu_callbacks.live.alerts.say", lambda text, stream: said.append(text))
-
-    class StopOnceTold(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, **kwargs):
-            control.should_training_stop |= any("data.io-bound" in text for text in said)
-
-    (runs := trainer(tmp_path, quiet(), StopOnceTold(), data=Sentences(800, delay_s=0.01), num_train_epochs=1)).train()
-    assert runs.state.global_step < 100
 
 
 def test_two_ranks_give_one_report(forked):

@@ -1,0 +1,124 @@
+"""The instruments, from a running fit to its report. What only the rules decide is in `test_replayed_findings.py`."""
+
+import linecache
+import time
+
+import pytest
+from fits import Points, fit, network, quiet
+from helpers import FRAMEWORKS, diagnosed, finding, problems
+from torch.utils.data import DataLoader
+
+import gpu_callbacks
+from gpu_callbacks import GPUDiag
+
+pytestmark = pytest.mark.timed
+SHORT = {"samples": 400, "epochs": 2}
+
+
+def assert_leads(report, verdict, function):
+    found = report.findings[0]
+    assert (report.verdict, found.severity, found.location.function) == (verdict, "problem", function)
+    assert found.location.source == linecache.getline(found.location.file, found.location.line).strip()
+    assert 1.2 < found.speedup <= found.speedup_limit and report.plan[0].id == verdict
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_utilisation_is_within_five_points_of_the_truth_and_both_files_keep_the_cause(gpu, framework, tmp_path):
+    def job():
+        import gpusim
+        from jobs import repeats_per_ms
+
+        repeats_per_ms("conv")
+        before = gpusim.counters()["busy_ns"]
+        settings = {"gpu_ms": 25, "io_ms": 25, "reads_loss": True, "samples": 560, "valid_samples": 64}
+        report = diagnosed(framework, diag={"out": "run"}, **settings)()
+        gpu_callbacks.last().to_csv("flat.csv")
+        return report, (gpusim.counters()["busy_ns"] - before) / 1e7 / report.wall_s
+
+    report, truth = gpu(job)
+    assert report.wall_s > 3 and report.gpu_util_pct == pytest.approx(truth, abs=5)
+    assert_leads(report, "data.io-bound", "read_remote")
+    assert gpu_callbacks.load(tmp_path / "run").report == report
+    flat = gpu_callbacks.load(tmp_path / "flat.csv").report
+    assert (flat.findings, flat.plan) == (report.findings, report.plan) and flat.findings[0].change
+
+
+@pytest.mark.any_gpu
+def test_calls_that_wait_for_the_gpu_are_found(gpu):
+    assert_leads(gpu(diagnosed("fastai", gpu_ms=10, syncs=5000, **SHORT)), "loop.sync", "read_back")
+
+
+@pytest.mark.any_gpu
+def test_a_hook_on_autograds_thread_is_found_and_numpys_tolist_is_no_sync(gpu):
+    def job():
+        import numpy as np
+        import torch
+
+        net, values = torch.nn.Linear(1, 1).cuda(), np.zeros(1_500_000)
+
+        def watch(gradient):
+            torch.cuda._sleep(10**7)
+            values.tolist()
+
+        net.weight.register_hook(watch)
+        with GPUDiag() as diag:
+            for x in diag.track([torch.zeros(4, 1, device="cuda")] * 40, model=net):
+                net(x).sum().backward()
+        return diag.report
+
+    report = gpu(job)
+    assert problems(report) == ["loop.host-code"] and report.findings[0].location.function == "watch"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_the_line_is_found_inside_workers(method, tmp_path):
+    data = Points(200, delay_s=0.012 if method == "spawn" else 0.006)
+    fit("loop", tmp_path, diag := quiet(), data, epochs=1, num_workers=1, multiprocessing_context=method)
+    slow = finding(diag.report, "data.io-bound")
+    assert (slow.location.source, slow.title.split()[0]) == ("time.sleep(self.delay_s)", "Training")
+
+
+def test_workers_older_than_the_fit_are_measured_from_outside():
+    loader = DataLoader(Points(240, delay_s=0.005), 8, num_workers=1, persistent_workers=True)
+    next(iter(loader))
+    with quiet() as diag:
+        list(diag.track(loader, model=network()))
+    assert finding(diag.report, "data.io-bound").location is None
+
+
+def test_another_process_that_takes_the_cards_time_is_measured_before_the_fit(gpu):
+    def job():
+        from jobs import neighbour
+
+        with neighbour(share=0.95):
+            return diagnosed(gpu_ms=30, reads_loss=True, samples=240)()
+
+    report = gpu(job)
+    assert problems(report) == ["gpu.shared"] and report.findings[0].title.endswith("time")
+
+
+def test_a_long_fit_hears_the_diagnosis_once_and_again_when_it_changes(gpu):
+    def job():
+        import torch
+
+        from gpu_callbacks.live import alerts
+
+        alerts.FIRST_ADVICE_S, alerts.STUCK_S, alerts.CHECK_EVERY_S, alerts.RECENT_STEPS = 0.7, 0.3, 0.1, 60
+
+        def download(step):
+            time.sleep(0.7 if step == 1 else 0.03 if step < 70 else 0)
+
+        def batches():
+            for step in range(180):
+                yield download(step)
+
+        net = torch.nn.Linear(1, 1).cuda()
+        with GPUDiag() as diag:
+            for step, _ in enumerate(diag.track(batches(), model=net)):
+                torch.cuda._sleep(2 * 10**7 if step >= 70 else 1000)
+                net.weight.item()
+
+    gpu(job)
+    early = gpu.output.partition("GPUDiag  ")[0]
+    assert early.count("has given no batch") == 1 and "in download" in early.partition("so far")[0]
+    assert early.count("data.io-bound") == 1 and early.count("healthy") == 1
