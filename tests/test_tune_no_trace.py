@@ -136,7 +136,8 @@ def test_what_the_step_names_is_restored_though_it_was_not_listed_and_a_schedule
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.1, total_steps=16)
 
     def step(batch):
-        net(batch[0] * generator.random()).sum().backward()
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(net(batch[0] * generator.random()), batch[1]).backward()
         optimiser.step()
         schedule.step()
 
