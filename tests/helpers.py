@@ -19,6 +19,12 @@ def diagnosed(*job, diag=None, **settings):
     return fit
 
 
+def forget_imports(*packages):
+    """For a forked job, so that the next import of these runs as in a new interpreter."""
+    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+        del sys.modules[name]
+
+
 def finding(report, name):
     found = [one for one in report.findings if one.id == name]
     assert found, f"no {name} in\n{report}"

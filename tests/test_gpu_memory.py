@@ -5,20 +5,17 @@ import torch
 from helpers import FRAMEWORKS, finding, ids
 
 from gpu_callbacks import GPUDiag
-from gpu_callbacks.live import alerts
 
 SMALL_CARD = {"memory_mb": 4096}
 
 
-@pytest.mark.timed
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_growth_is_told_in_time_and_the_error_reaches_the_user(gpu, framework):
     def job():
         from jobs import Job, run
 
-        alerts.CHECK_EVERY_S = 0.1
         with pytest.raises(torch.OutOfMemoryError) as caught:
-            run(Job(framework, "tabular", gpu_ms=10, leak_mib=30, samples=4000), diag := GPUDiag())
+            run(Job(framework, "tabular", leak_mib=30, samples=4000), diag := GPUDiag())
         return diag.report, str(caught.value)
 
     report, message = gpu(job, **SMALL_CARD)

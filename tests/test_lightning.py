@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from fits import LIGHTNINGS, Points, fit, module, quiet, trainer
+from helpers import forget_imports
 from torch.utils.data import DataLoader
 
 pytestmark = pytest.mark.parametrize("package", LIGHTNINGS)
@@ -93,8 +94,7 @@ def test_the_command_line_interface_imports_no_other_framework(package, tmp_path
     frameworks = {"fastai", "lightning", "pytorch_lightning"}
 
     def job():
-        for name in [name for name in sys.modules if name.partition(".")[0] in frameworks - {own}]:
-            del sys.modules[name]
+        forget_imports(*frameworks - {own})
         sys.argv = ["train.py", "fit", "--trainer.max_steps=6", "--trainer.accelerator=cpu"]
         sys.argv += ["--trainer.callbacks=gpu_callbacks.lightning.GPUDiag"]
         sys.argv += ["--trainer.callbacks.out=run", "--trainer.callbacks.ignore=[cpu]"]

@@ -1,17 +1,10 @@
 import multiprocessing
-import sys
 
 import nbformat
 import pytest
 from conftest import ROOT
 from fits import needs
-
-RUN = """
-import sys, nbclient, nbformat
-notebook = nbformat.read(sys.argv[1], 4)
-nbclient.execute(notebook, timeout=120)
-nbformat.write(notebook, "executed.ipynb")
-"""
+from helpers import forget_imports
 
 
 def in_a_forked_kernel(name):
@@ -61,11 +54,13 @@ def test_the_notebook_on_tune_shows_its_table_and_plot(gpu):
 
 @needs("fastai")
 @pytest.mark.any_gpu
-def test_the_notebook_on_fastai_has_our_columns(shell, tmp_path, on_gpu):
-    """In a new kernel, since fastai chooses its progress bar when it is imported."""
-    assert (
-        shell(*on_gpu, sys.executable, "-c", RUN, ROOT / "nbs/fastai_frozen_layers.ipynb", tflops=100).returncode == 0
-    )
-    text = str([cell.get("outputs") for cell in nbformat.read(tmp_path / "executed.ipynb", 4).cells])
+def test_the_notebook_on_fastai_has_our_columns(gpu):
+    run_notebook = in_a_forked_kernel("fastai_frozen_layers")
+
+    def job():
+        forget_imports("fastai", "fastcore", "fastprogress", "fasttransform")  # they choose a progress bar on import
+        return run_notebook()
+
+    text = gpu(job, tflops=100)
     assert_tells(text, "gpu_util", "100% trainable", "GPU busy", "text/html")
     assert "CPUFallbackWarning" not in text

@@ -24,7 +24,8 @@ print(json.dumps([
 sys.exit(3)
 """
 TRAINING = """
-import os, random, subprocess, sys, time, warnings
+import atexit, gc, os, random, subprocess, sys, time, warnings
+gc.disable(), atexit.register(gc.freeze)  # collections are a quarter of so short a program
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 warnings.simplefilter("ignore")
 import torch
