@@ -17,9 +17,9 @@ from gpu_callbacks.tuning.batches import copied, moved
 from gpu_callbacks.tuning.jobs.base import Job
 from gpu_callbacks.tuning.loaders import TrialLoader, length_of
 from gpu_callbacks.tuning.process import RandomStates
-from gpu_callbacks.tuning.recorder import Recorder
 from gpu_callbacks.tuning.speed import Rhythm, Speed, Start, speed_of
 from gpu_callbacks.tuning.timing import Limits, Timing, wait_for
+from gpu_callbacks.tuning.trial_instruments import TrialInstruments
 from gpu_callbacks.tuning.watchdog import Watchdog
 
 MOST_HELD, MOST_HELD_MIB = 4, 256  # several batches, since their shapes may differ
@@ -121,7 +121,7 @@ class Loading(_Timed):
     """Runs the start of a real epoch."""
 
     read_before: float  # samples
-    recorder: Recorder | None = None
+    instruments: TrialInstruments | None = None
 
     def before_training(self) -> None:
         self._random_states = RandomStates(self.job.device)
@@ -137,11 +137,11 @@ class Loading(_Timed):
         rhythm = Rhythm(facts.num_workers or 0, facts.prefetch_factor or 2, job.accumulation)
         timing = Timing(job.device, rhythm, self.limits)
         batches, epochs = size_of_the_fit(job, length_of(loader.loader))
-        if self.recorder:
-            self.recorder.start()
+        if self.instruments:
+            self.instruments.start()
         yield from timing.batches(lambda: self._epoch(loader, batches))
-        if self.recorder:
-            self.recorder.finish()
+        if self.instruments:
+            self.instruments.finish()
         began = time.perf_counter()
         loader.stop()
         # At the true end of an epoch no worker has a batch to finish, and ending one costs about as much as forking it.
@@ -154,14 +154,14 @@ class Loading(_Timed):
         batches = loader.epoch()
         if most_batches != length_of(loader.loader):
             batches = islice(batches, most_batches)
-        if self.recorder:
-            batches = self.recorder.epoch(loader.loader, batches)
+        if self.instruments:
+            batches = self.instruments.epoch(loader.loader, batches)
         return ((batch, samples or 1) for batch, samples in _with_samples(loader.loader, batches))
 
     def close(self) -> None:
         super().close()
-        if self.recorder:
-            self.recorder.close()
+        if self.instruments:
+            self.instruments.close()
 
 
 def size_of_the_fit(job: Job, length: int | None) -> tuple[int, float]:

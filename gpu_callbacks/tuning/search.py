@@ -76,7 +76,7 @@ class Search:
 
     @cached_property
     def recorded(self) -> Evidence | None:
-        return self._bench.recorder.evidence()
+        return self._bench.instruments.evidence()
 
     @cached_property
     def candidates(self) -> Candidates | None:

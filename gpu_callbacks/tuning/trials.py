@@ -20,11 +20,11 @@ from gpu_callbacks.record.objects import describe_loader
 from gpu_callbacks.tuning.feed import Feed, TrialOver
 from gpu_callbacks.tuning.jobs.base import Job, set_matmul_precision
 from gpu_callbacks.tuning.process import process_kept, uninterrupted
-from gpu_callbacks.tuning.recorder import Recorder
 from gpu_callbacks.tuning.scripts import Ceiling, FirstBatches, Held, Loading, Script
 from gpu_callbacks.tuning.snapshot import Snapshot
 from gpu_callbacks.tuning.speed import Speed
 from gpu_callbacks.tuning.timing import Limits
+from gpu_callbacks.tuning.trial_instruments import TrialInstruments
 from gpu_callbacks.tuning.watchdog import Hung, Watchdog
 
 SHORTEST_TRIAL_S = 0.4
@@ -63,7 +63,7 @@ class Bench:
         longest_s = budget_s * LONGEST_SHARE
         self._limits = Limits(min(SHORTEST_TRIAL_S, longest_s), longest_s, budget_s * CUT_OFF_SHARE)
         self._held: dict[int | None, list[Held]] = {}  # by a change's batch size
-        self.recorder = Recorder(job)  # of the first trial
+        self.instruments = TrialInstruments(job)  # of the first trial
         self._samples_read = 0.0
         self._ceiling_on_the_device = True
 
@@ -112,7 +112,7 @@ class Bench:
             return Loading(self.job, change, held, limits, patience_s, self._samples_read)
         shortest_s = min(SHORTEST_RECORDING_S, self._limits.cut_off_s)
         limits = replace(limits, shortest_s=shortest_s, longest_s=max(shortest_s, limits.longest_s))
-        return Loading(self.job, change, held, limits, patience_s, self._samples_read, self.recorder)
+        return Loading(self.job, change, held, limits, patience_s, self._samples_read, self.instruments)
 
     def _hold_batches(self, change: Change, raises: bool) -> str:
         script = FirstBatches(self.job, change, [], self._limits, self._samples_read)

@@ -8,8 +8,8 @@ import numpy as np
 
 from gpu_callbacks.model.facts import Operation
 from gpu_callbacks.model.tables import Floats
+from gpu_callbacks.readers.traces.card import SYNCHRONISES, Card
 from gpu_callbacks.readers.traces.events import Events, Kind
-from gpu_callbacks.readers.traces.gpu import SYNCHRONISES, Card
 from gpu_callbacks.readers.traces.spans import NEVER, Spans
 
 PAUSE_S = 500e-6  # eager PyTorch takes 16 to 170 µs from one launch to the next, so a longer pause is other work

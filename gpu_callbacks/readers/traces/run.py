@@ -12,9 +12,9 @@ import pandas as pd
 
 from gpu_callbacks.model.facts import Fit, Gpu, Loader, Machine, Model, Trace
 from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
+from gpu_callbacks.readers.traces.card import Card
 from gpu_callbacks.readers.traces.events import Events, Kind
 from gpu_callbacks.readers.traces.file import Distributed, TraceFile, holds_json, parse
-from gpu_callbacks.readers.traces.gpu import Card
 from gpu_callbacks.readers.traces.host import Host
 from gpu_callbacks.readers.traces.sites import sites_of
 from gpu_callbacks.readers.traces.spans import Spans

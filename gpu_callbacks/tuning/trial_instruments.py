@@ -17,7 +17,7 @@ SAMPLE_EVERY_S = 0.1
 PART = "recording a trial"
 
 
-class Recorder:
+class TrialInstruments:
     def __init__(self, job: Job) -> None:
         self._job, self._faults = job, dict[str, str]()
         self._instruments: Instruments | None = None
