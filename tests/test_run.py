@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import venv
 
 import pytest
 from conftest import child_environment
@@ -67,6 +68,15 @@ def test_the_program_sees_what_it_would_see_alone(words, tmp_path):
     assert json.loads(watched.stdout) == json.loads(alone.stdout)
     assert watched.returncode == alone.returncode == 3
     assert "saw no training, as the program never imported PyTorch" in watched.stderr
+
+
+def test_a_python_that_lacks_our_package_runs_as_it_would_and_is_named(shell, tmp_path):
+    venv.create(tmp_path / "bare")
+    python = tmp_path / "bare/bin/python"
+    done = shell(*RUN, "--", python, "-c", "print('trained'); raise SystemExit(3)", PYTHONPATH="")
+    assert (done.stdout, done.returncode) == ("trained\n", 3)
+    assert f"{python} could not load gpu_callbacks (No module named 'gpu_callbacks')" in done.stderr
+    assert "sitecustomize" not in done.stderr
 
 
 @pytest.mark.parametrize(
