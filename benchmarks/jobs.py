@@ -230,6 +230,13 @@ def fit_loop(job, net, faults, diag):
                     net(x.to(job.device))
 
 
+def callbacks_of(job, diag, uploader_class):
+    callbacks = [diag] if diag else []
+    if job.callback_ms:
+        callbacks.append(uploader_class())
+    return callbacks
+
+
 def fit_lightning(job, net, faults, diag):
     pl = __import__("pytorch_lightning") if job.framework == "pytorch_lightning" else __import__("lightning").pytorch
 
@@ -263,7 +270,7 @@ def fit_lightning(job, net, faults, diag):
         max_epochs=job.epochs,
         accumulate_grad_batches=job.accumulate,
         detect_anomaly=bool(job.anomaly),
-        callbacks=[*[diag] * bool(diag), *[Uploader()] * bool(job.callback_ms)],
+        callbacks=callbacks_of(job, diag, Uploader),
         default_root_dir=faults.folder,
         limit_val_batches=None if job.valid_samples else 0,
         enable_checkpointing=False,
@@ -306,8 +313,9 @@ def fit_fastai(job, net, faults, diag):
     learn.loss_func = loss
     if job.precision:
         learn.to_bf16()
-    callbacks = [*[diag] * bool(diag), *[Uploader()] * bool(job.callback_ms)]
-    callbacks += [GradientAccumulation(job.accumulate * job.batch_size)] * (job.accumulate > 1)
+    callbacks = callbacks_of(job, diag, Uploader)
+    if job.accumulate > 1:
+        callbacks.append(GradientAccumulation(job.accumulate * job.batch_size))
     if job.frozen_epochs >= job.epochs:
         learn.freeze()
     if 0 < job.frozen_epochs < job.epochs:

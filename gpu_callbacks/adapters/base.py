@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 STEPS = "recording steps"
+LOG_AT_MOST_EVERY_S = 1.0  # to a framework's own loggers
 
 
 def guarded(part: str) -> Callable[[Callable[P, T]], Callable[P, T | None]]:

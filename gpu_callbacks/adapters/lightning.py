@@ -9,13 +9,12 @@ from math import inf
 from types import FrameType
 from typing import Any
 
-from gpu_callbacks.adapters.base import STEPS, Adapter, guarded
+from gpu_callbacks.adapters.base import LOG_AT_MOST_EVERY_S, STEPS, Adapter, guarded
 from gpu_callbacks.adapters.patch import Patch
 from gpu_callbacks.model.errors import CPUFallbackError
 
 LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 LENT_BY_TRAINER = ("log", "log_dict")  # methods of the model that a Trainer puts on each callback
-LOG_AT_MOST_EVERY_S = 1.0
 _UNUSED_STEP_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
@@ -146,7 +145,9 @@ class LightningAdapter(Adapter):
         """Straight to the loggers: `pl_module.log` would copy each figure to the GPU and back."""
         if (monitor := self.monitor) and every and monitor.timer.counts["train"] % every == 0:
             since_s, self._logged_s = self._logged_s, monitor.recording.now()
-            for logger in trainer.loggers if trainer.is_global_zero else ():
+            if not trainer.is_global_zero:
+                return
+            for logger in trainer.loggers:
                 if metrics := {f"gpudiag/{name}": value for name, value in monitor.figures(since_s).items()}:
                     # The loggers' own step, which is not global_step with several optimisers.
                     step = getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)

@@ -8,8 +8,7 @@ from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from gpu_callbacks.adapters.base import STEPS, Adapter, guarded
-from gpu_callbacks.adapters.lightning import LOG_AT_MOST_EVERY_S
+from gpu_callbacks.adapters.base import LOG_AT_MOST_EVERY_S, STEPS, Adapter, guarded
 from gpu_callbacks.adapters.patch import Patch
 
 if TYPE_CHECKING:

@@ -126,7 +126,9 @@ class IdleTime:
 
     def _fetching_cause(self, stage: str) -> Activity:
         workers = self._timeline.loader(stage).num_workers
-        return Activity.FEEDING if workers is None else Activity.WORKERS if workers else Activity.DATASET
+        if workers is None:
+            return Activity.FEEDING
+        return Activity.WORKERS if workers else Activity.DATASET
 
     def _gap(
         self, stage: str, phase: str, host: pd.Series[float], exposed: pd.Series[float], per_epoch: bool

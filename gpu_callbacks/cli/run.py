@@ -20,7 +20,7 @@ from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.readers.load import read
 from gpu_callbacks.record.outside import Outside
 from gpu_callbacks.render.report import report_on
-from gpu_callbacks.storage.write import write_folder
+from gpu_callbacks.storage.write import is_flat, write_folder
 
 STARTUP_FOLDER = Path(__file__).with_name("startup")
 ASLEEP_S = 3600.0
@@ -66,14 +66,10 @@ def _command(words: list[str], module: list[str] | None) -> list[str]:
 
 def _refuse_unusable(out: Path | None, html: Path | None) -> None:
     """Now, and not after hours of training."""
-    if out and out.expanduser().is_file() and not _is_flat(out):
+    if out and out.expanduser().is_file() and not is_flat(out):
         raise InputError(f"{out}: this is a file, not a folder: for a flat file, end the name in .csv")
     if html and html.expanduser().is_dir():
         raise InputError(f"{html}: this is a folder: give the name of the page")
-
-
-def _is_flat(out: Path) -> bool:
-    return out.name.lower().endswith(".csv")
 
 
 def _sample_until_training(outside: Outside, launch: Launch) -> float:
@@ -107,7 +103,7 @@ def _report_from_outside(launch: Launch, data: RunData, out: Path | None, html: 
     findings = [replace(one, fix="") if one.id == "gpu.underused" else one for one in report.findings]
     say(f"\nGPUDiag saw no training, as {_why_unseen(launch)}. From outside:", sys.stderr)
     say(f"\n{replace(report, findings=findings)}", sys.stderr)
-    if out and _is_flat(out):
+    if out and is_flat(out):
         say(f"GPUDiag: {out.name} was not written, since a flat CSV holds steps", sys.stderr)
     elif out:
         write_folder(data, out)

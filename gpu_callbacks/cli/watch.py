@@ -13,11 +13,12 @@ from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.record.outside import Outside
 from gpu_callbacks.render.report import report_on
+from gpu_callbacks.storage.write import is_flat
 
 
 def watch(command: list[str], out: Path | None) -> int:
     """The command's exit status. The report goes to standard error, so that the command's output stays its own."""
-    if out and out.name.lower().endswith(".csv"):
+    if out and is_flat(out):
         raise InputError(f"{out}: --out must be a folder, since a flat CSV holds steps and a watched command has none")
     outside = Outside(os.path.basename(command[0]))
     recording, faults = outside.recording, outside.recording.fit.faults

@@ -13,11 +13,15 @@ def duration(seconds: float) -> str:
 
 
 def millis(ms: float) -> str:
-    return f"{ms / 1000:.1f} s" if ms >= 1000 else f"{ms:.0f} ms" if ms >= 10 else f"{ms:.2g} ms"
+    if ms >= 1000:
+        return f"{ms / 1000:.1f} s"
+    return f"{ms:.0f} ms" if ms >= 10 else f"{ms:.2g} ms"
 
 
 def memory(mib: float) -> str:
-    return f"{mib / 1024:.1f} GiB" if mib >= 1024 else f"{mib:.0f} MiB" if mib >= 10 else f"{mib:.2g} MiB"
+    if mib >= 1024:
+        return f"{mib / 1024:.1f} GiB"
+    return f"{mib:.0f} MiB" if mib >= 10 else f"{mib:.2g} MiB"
 
 
 def percent(value: float) -> str:
@@ -30,8 +34,5 @@ def times(speedup: float) -> str:
 
 
 def count(number: float, noun: str) -> str:
-    return (
-        f"{number:,g} {noun}{'' if number == 1 else 's'}"
-        if number % 1
-        else f"{number:,.0f} {noun}{'s' * (number != 1)}"
-    )
+    figure = f"{number:,g}" if number % 1 else f"{number:,.0f}"
+    return f"{figure} {noun}" if number == 1 else f"{figure} {noun}s"

@@ -67,7 +67,8 @@ class Outside:
         """CPU seconds, with those of children that have ended, and resident bytes."""
         cpu_s, ram = 0.0, 0
         with suppress(psutil.Error):
-            for process in [self._root, *self._root.children(recursive=True)] if self._root else ():
+            tree = [self._root, *self._root.children(recursive=True)] if self._root else []
+            for process in tree:
                 self._own.add(process.pid)
                 with suppress(psutil.Error), process.oneshot():
                     cpu_s, ram = cpu_s + sum(process.cpu_times()[:4]), ram + process.memory_info().rss

@@ -52,8 +52,10 @@ class OtherThreads:
 
 
 def _cpu_seconds() -> dict[threading.Thread, float]:
+    if sys.platform != "linux":
+        return {}
     found, own = {}, threading.current_thread()
-    for thread in threading.enumerate() if sys.platform == "linux" else ():
+    for thread in threading.enumerate():
         if thread is not own and thread.native_id and not _NOT_THE_PROGRAMS.search(thread.name):
             with suppress(OSError):  # it has just ended
                 found[thread] = time.clock_gettime(_clock_of(thread.native_id))

@@ -93,7 +93,7 @@ def _track(fits: list[Timeline]) -> _Track:
         return _Track(fits, [0], samples.x.max() + 1, label, _steps(fits[0], 0, 1), samples)
     lengths = [np.nanmax([fit.wall_s or 0, fit.all_samples.time_s.max()]) for fit in fits]
     *starts, end = accumulate(map(float, lengths), initial=0.0)
-    unit_s, label = (3600, "hours") if end > 3 * 3600 else (60, "minutes") if end > 300 else (1, "seconds")
+    unit_s, label = _time_unit(end)
     placed = list(zip(fits, starts, strict=True))
     steps = [_steps(fit, start, unit_s) for fit, start in placed]
     readings = [
@@ -104,6 +104,12 @@ def _track(fits: list[Timeline]) -> _Track:
         for fit, start in placed
     ]
     return _Track(fits, [start / unit_s for start in starts], end / unit_s or 1, label, _join(steps), _join(readings))
+
+
+def _time_unit(length_s: float) -> tuple[int, str]:
+    if length_s > 3 * 3600:
+        return 3600, "hours"
+    return (60, "minutes") if length_s > 300 else (1, "seconds")
 
 
 def _join(frames: list[pd.DataFrame]) -> pd.DataFrame:
@@ -124,10 +130,11 @@ def _steps(fit: Timeline, start_s: float, unit_s: float) -> pd.DataFrame:
 def _title(fits: list[Timeline]) -> str:
     first, last = fits[0].facts, fits[-1].facts
     names = dict.fromkeys(gpu.name for gpu in last.machine.gpus if gpu.name and last.gpu in (None, gpu.index))
+    numbers = f"fit {last.fit}" if first is last else f"fits {first.fit} to {last.fit}"
     parts = [
         None if last.device == "cpu" else ", ".join(names),
         last.device,
-        None if fits[-1].from_outside else f"fit {last.fit}" if first is last else f"fits {first.fit} to {last.fit}",
+        None if fits[-1].from_outside else numbers,
         f"rank {last.rank} of {last.world_size}" if last.world_size > 1 else None,
     ]
     return printable(" · ".join(filter(None, parts)))[:100]
@@ -261,9 +268,10 @@ def _mark(strip: Axes, panels: list[Axes], track: _Track) -> None:
             strip.axvline(begin, ymin=0.55, color=GREY, linewidth=0.6)
             for axes in panels:
                 axes.axvline(begin, color=GREY, linewidth=0.5, alpha=0.6, zorder=2.5)
-    for start, fit in zip(track.starts, track.fits, strict=True) if 1 < len(track.fits) <= MOST_LABELS else ():
-        for axes in (strip, *panels):
-            axes.axvline(start, color=GREY, linewidth=1.5, zorder=2.5, gid=f"fit {fit.facts.fit}")
+    if 1 < len(track.fits) <= MOST_LABELS:
+        for start, fit in zip(track.starts, track.fits, strict=True):
+            for axes in (strip, *panels):
+                axes.axvline(start, color=GREY, linewidth=1.5, zorder=2.5, gid=f"fit {fit.facts.fit}")
 
     trainable = _spans(steps, steps.trainable_pct.mask(steps.valid).groupby(steps.fit).ffill().round(2).fillna(100))
     frozen = trainable[trainable.value < FROZEN_BELOW_PCT]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from gpu_callbacks.analysis.activity import library_of
 from gpu_callbacks.analysis.frameworks import framework_of
 from gpu_callbacks.model.facts import Fit, Site
-from gpu_callbacks.model.report import Diagnosis, Finding, Location
+from gpu_callbacks.model.report import Diagnosis, Finding, GpuUse, Location, Stretch
 from gpu_callbacks.model.tuning import PERMISSIONS
 from gpu_callbacks.model.units import count, duration, memory, millis, percent, times
 
@@ -127,26 +127,30 @@ def side_by_side(report: Diagnosis) -> list[str]:
     """A line for each earlier fit and each stretch of frozen layers, or for each GPU of a log."""
     left_out = len(report.stretches) - MOST_STRETCHES
     lines = [f"({left_out} earlier lines are in report.stretches)"] if left_out > 0 else []
-    for one in report.stretches[-MOST_STRETCHES:] if len(report.stretches) > 1 else ():
-        epochs = (
-            f"epoch {one.first_epoch}"
-            if one.first_epoch == one.last_epoch
-            else f"epochs {one.first_epoch}-{one.last_epoch}"
-        )
-        parts = [
-            None if one.trainable_pct is None else f"{percent(one.trainable_pct)} trainable",
-            None if one.gpu_util_pct is None else f"GPU busy {one.gpu_util_pct:.0f}%",
-            one.step_ms and f"{millis(one.step_ms)} a step",
-        ]
-        lines.append(
-            f"fit {one.fit}, {epochs}: " + (" · ".join(map(str, filter(None, parts))) or "too short to measure")
-        )
-    for use in report.gpus if report.steps is None and len(report.gpus) > 1 else ():
-        busy = "utilisation unknown" if use.gpu_util_pct is None else f"busy {use.gpu_util_pct:.0f}%"
-        lines.append(
-            f"GPU {use.gpu}: {busy}" + ("" if use.mem_used_mib is None else f" · peak {memory(use.mem_used_mib)}")
-        )
+    if len(report.stretches) > 1:
+        lines += map(_stretch_line, report.stretches[-MOST_STRETCHES:])
+    if report.steps is None and len(report.gpus) > 1:
+        lines += map(_gpu_line, report.gpus)
     return lines
+
+
+def _stretch_line(stretch: Stretch) -> str:
+    first, last = stretch.first_epoch, stretch.last_epoch
+    epochs = f"epoch {first}" if first == last else f"epochs {first}-{last}"
+    parts = []
+    if stretch.trainable_pct is not None:
+        parts.append(f"{percent(stretch.trainable_pct)} trainable")
+    if stretch.gpu_util_pct is not None:
+        parts.append(f"GPU busy {stretch.gpu_util_pct:.0f}%")
+    if stretch.step_ms:
+        parts.append(f"{millis(stretch.step_ms)} a step")
+    return f"fit {stretch.fit}, {epochs}: " + (" · ".join(parts) or "too short to measure")
+
+
+def _gpu_line(use: GpuUse) -> str:
+    busy = "utilisation unknown" if use.gpu_util_pct is None else f"busy {use.gpu_util_pct:.0f}%"
+    peak = "" if use.mem_used_mib is None else f" · peak {memory(use.mem_used_mib)}"
+    return f"GPU {use.gpu}: {busy}{peak}"
 
 
 def unchecked(report: Diagnosis) -> list[str]:
@@ -192,7 +196,8 @@ def _finding(finding: Finding, report: Diagnosis, indent: str = "  ") -> list[st
     if finding.location:
         lines.append(f"Where  {where(finding.location)}")
     # Not wrapped, so that it can be pasted.
-    lines += [f"{'' if index else 'Fix':7}{line}" for index, line in enumerate(finding.fix.splitlines())]
+    for index, line in enumerate(finding.fix.splitlines()):
+        lines.append(f"Fix    {line}" if index == 0 else f"       {line}")
     if text := gain(finding, report):
         lines.append(f"Gain   {text}")
     return [indent + line for line in lines]
@@ -238,8 +243,10 @@ def report_text(report: Diagnosis) -> str:
 
 def opening_text(fit: Fit, trainable_pct: float | None) -> str:
     parts = [f"GPUDiag: training on {fit.device}" + (f" ({fit.card.name})" if fit.card.name else "")]
-    parts += [] if trainable_pct is None else [f"{percent(trainable_pct)} trainable"]
-    parts += [f"{fit.world_size} ranks"] if fit.world_size > 1 else []
+    if trainable_pct is not None:
+        parts.append(f"{percent(trainable_pct)} trainable")
+    if fit.world_size > 1:
+        parts.append(f"{fit.world_size} ranks")
     return printable(", ".join(parts))
 
 

@@ -17,13 +17,18 @@ from gpu_callbacks.storage.manifest import refuse_part_of_a_folder
 from gpu_callbacks.storage.sheet import open_sheet
 
 
+def is_flat(out: Path) -> bool:
+    """Whether this name asks for one CSV file, and not for a run folder."""
+    return out.name.lower().endswith(".csv")
+
+
 def open_writer(path: Path) -> FlatWriter | FolderWriter:
     """A writer for one fit, which it gives the next free number. No file is touched before the first `append`.
 
     Once `append` has raised OSError or InputError, do not call it again.
     """
     target = _expanded(path).absolute()  # Training code may change the working directory.
-    return FlatWriter(target) if target.name.lower().endswith(".csv") else FolderWriter(target)
+    return FlatWriter(target) if is_flat(target) else FolderWriter(target)
 
 
 def write_folder(data: RunData, folder: Path) -> Path:

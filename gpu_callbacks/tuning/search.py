@@ -144,8 +144,9 @@ class Search:
             self.notes.append("Lower precision was not tried, since this job sets its own")
         elif torch.cuda.get_device_capability(job.device) >= (8, 0):
             in_fp32 = self._best
-            for option in [{"precision": BF16}] if facts.reduced_precision else [TF32, {"precision": BF16}]:
-                self._try_arithmetic(in_fp32, option)
+            if not facts.reduced_precision:
+                self._try_arithmetic(in_fp32, TF32)
+            self._try_arithmetic(in_fp32, {"precision": BF16})
         elif job.scales_gradients:
             self._try_arithmetic(self._best, {"precision": FP16})
         else:

@@ -128,6 +128,7 @@ def _straggler(fit: Evidence, lag: _Lag) -> Offer:
     if cause and offer and offer.fix:
         saved_s = min(cost_s, slow.workload.wall_s() - slow.workload.after(offer.fix).wall_s())
     on_the_host = [(one.site, one.host_s) for one in _own_work(slow)]
+    busiest_line = locate(on_the_host) if total(on_the_host) > cost_s / 2 else None
     finding = Finding(
         "ranks.straggler",
         f"Rank {slow.facts.rank} keeps the other ranks waiting",
@@ -135,7 +136,7 @@ def _straggler(fit: Evidence, lag: _Lag) -> Offer:
         + (f"{cause.title}." if cause else "Its own work on the model takes longer."),
         cause.fix if cause else "Give every rank the same amount of work, such as the same number of tokens in a batch",
         evidence={"rank": slow.facts.rank, "extra_ms": round(lag.extra_ms, 2), "cause": cause.id if cause else None},
-        location=cause.location if cause else locate(on_the_host) if total(on_the_host) > cost_s / 2 else None,
+        location=cause.location if cause else busiest_line,
         change=cause.change if cause else {},
         cost_s=cost_s,
     )

@@ -133,15 +133,17 @@ def _after_calling(place: Place, frame: str, called_from: str | None) -> Place:
     if lines and not below and file == lines[0].file and line.isdecimal():
         lines = (lines[0]._replace(line=int(line[:9])), *lines[1:])
     if built_in := _BUILT_IN.match(frame):
-        function, method, owner = built_in.groups()
-        call = (
-            _QUALIFIED.get(function, function) if function else f"torch.{method}" if owner == "type" else f".{method}"
-        )
-        return Place(lines, above, below, call)
+        return Place(lines, above, below, _built_in_call(*built_in.groups()))
     callee = _callee(frame)
     if isinstance(callee, UserLine):
         return Place((callee, *lines)[:MOST_LINES], _condensed((*above, *below)) if lines else ())
     return Place(lines, above, _condensed((*below, callee)) if callee else below)
+
+
+def _built_in_call(function: str | None, method: str | None, owner: str | None) -> str:
+    if function:
+        return _QUALIFIED.get(function, function)
+    return f"torch.{method}" if owner == "type" else f".{method}"
 
 
 @lru_cache(maxsize=4096)

@@ -139,7 +139,8 @@ def _nothing(*arguments: Any, **named: Any) -> None:
 
 
 def _only_loader(loader: Any) -> Any:
-    parts = loader.values() if isinstance(loader, Mapping) else loader if isinstance(loader, list | tuple) else ()
-    if type(loader).__name__ == "CombinedLoader" or any(map(has_settings, parts)):
+    parts = list(loader.values()) if isinstance(loader, Mapping) else loader
+    holds_loaders = isinstance(parts, list | tuple) and any(map(has_settings, parts))
+    if holds_loaders or type(loader).__name__ == "CombinedLoader":
         raise InputError("tune tries the settings of one training loader, and this job has several")
     return loader
