@@ -236,3 +236,11 @@ def test_the_cache_is_explained_only_where_the_card_looks_full(used_mib, noted):
 )
 def test_only_the_gpus_memory_is_the_gpus_fault(message, on_the_gpu):
     assert ("memory.oom" in ids(report_of(failure=Failure("RuntimeError", message)))) == on_the_gpu
+
+
+@pytest.mark.parametrize(
+    ("steps", "gpu_ms", "reason"), [(3, 2000, "3 steps ran"), (40, 20, "40 steps ran, in under 1.0s after start-up")]
+)
+def test_a_fit_too_short_to_judge_is_told_whether_it_lacks_steps_or_time(steps, gpu_ms, reason):
+    report = report_of(steps=steps, gpu_ms=gpu_ms)
+    assert (report.verdict, report.summary) == ("inconclusive", f"Too little to judge: {reason}")

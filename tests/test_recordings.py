@@ -86,6 +86,11 @@ def test_full_cores_are_not_taken_for_a_slow_disk():
     assert report.verdict == "data.no-cores" and "JPEGs" in finding(report, "data.no-cores").title
 
 
+def test_the_limit_of_restarts_counts_the_workers_that_a_sanity_check_starts():
+    restarts = finding(report_of("29-data.worker-restart-lightning-tabular"), "data.worker-restart")
+    assert restarts.speedup_limit == pytest.approx(2.24, rel=0.15)  # as measured with workers that start at once
+
+
 def test_lightnings_teardown_is_not_idle_training():
     report = report_of("ok-long-teardown")
     assert report.verdict == "healthy" and report.gpu_util_pct > 80

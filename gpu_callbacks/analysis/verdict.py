@@ -77,8 +77,10 @@ def _too_little_seen(fit: Evidence) -> str | None:
             f"Only {steps} were seen, and {100 * fit.tail_s / (fit.wall_s or 1):.0f}% of the time came after the last. "
             "Batches that are kept and used again, as by itertools.cycle, are not seen: track the outermost iterable"
         )
-    if not fit.has_steps or fit.steady_s - fit.tail_s < ENOUGH_S:
+    if not fit.has_steps:
         return f"Too little to judge: {steps} ran"
+    if fit.steady_s - fit.tail_s < ENOUGH_S:
+        return f"Too little to judge: {steps} ran, in under {duration(ENOUGH_S)} after start-up"
     return None
 
 

@@ -53,7 +53,6 @@ def workers_restart_every_epoch(fit: Evidence) -> Offer | None:
         if fit.workload.speedup(fixes.without_workers()) >= max(1.1, fit.workload.speedup(kept) ** 0.5):
             change, kept = {"num_workers": 0}, fixes.without_workers()
             advice = fit.framework.loader_call(change)
-    first_start_s = min(float(fit.steps.data_ms.fillna(0).iloc[0]) / 1000, fit.workload.one_off_s)
     finding = Finding(
         "data.worker-restart",
         "Loader workers start afresh in every epoch",
@@ -66,7 +65,15 @@ def workers_restart_every_epoch(fit: Evidence) -> Offer | None:
         change=change,
         cost_s=idle_s(charges),
     )
-    return Offer(finding, kept, fixes.together(fixes.at_no_cost(Activity.RESTART), fixes.sooner_by(first_start_s)))
+    at_best = fixes.together(fixes.at_no_cost(Activity.RESTART), fixes.sooner_by(_most_starting_in_startup_s(fit)))
+    return Offer(finding, kept, at_best)
+
+
+def _most_starting_in_startup_s(fit: Evidence) -> float:
+    """The first fetch starts workers, and so may what comes before it, such as Lightning's sanity check."""
+    first_step = fit.steps[["data_ms", "other_ms"]].iloc[0].fillna(0)
+    unseen_ms = min(first_step.other_ms, sum(fit.loader(stage).worker_start_ms or 0 for stage in STAGES))
+    return min(float(first_step.data_ms + unseen_ms) / 1000, fit.workload.one_off_s)
 
 
 @rule("data.transfer")
