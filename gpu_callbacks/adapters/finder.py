@@ -31,15 +31,15 @@ class FinderAdapter(PassAdapter):
 
     def _forget_fit(self) -> None:
         super()._forget_fit()
-        self._round = 0  # of backward passes
-        self._round_updated = 0
+        self._backwards = self._backwards_when_updated = 0  # backward passes so far, and at the latest update
         self._calls_backward = self._has_optimizer = False
         self._updates, self._updates_of_batch = Updates(), 0
-        self._without_loader = False
-        self._batches_ahead = 0
+        self._without_loader = False  # steps run from update to update
+        self._batches_ahead = 0  # that a prefetcher has taken, and the loop has yet to train on
         self._let_go: list[Iteration] = []  # dropped, with a batch that may still be trained on
         self._validating: weakref.WeakSet[Any] = weakref.WeakSet()  # loaders whose latest pass did not train
-        self._searched_at, self._model_trains_in = -inf, True
+        self._searched_at = -inf
+        self._model_trains_in = True  # its `training` flag at a backward pass: some loops train in eval mode
         self.starting_stage = "train"  # the likely one, of the loader whose workers are being started
 
     def fit(self) -> Monitor | None:
@@ -70,7 +70,8 @@ class FinderAdapter(PassAdapter):
             if self._let_go or iteration.stage == "valid" or iteration not in self._open:
                 self._loader_is_called(iteration)
             super().asked(iteration)
-            iteration.batches, iteration.round_given, self._updates_of_batch = iteration.batches + 1, self._round, 0
+            iteration.batches += 1
+            iteration.backwards_when_given, self._updates_of_batch = self._backwards, 0
 
     def _loader_is_called(self, iteration: Iteration) -> None:
         self._close_those_let_go()
@@ -91,7 +92,7 @@ class FinderAdapter(PassAdapter):
 
     def _gave_lately(self, iteration: Iteration) -> bool:
         """Since the latest backward pass."""
-        return iteration.has_given and iteration.round_given == self._round
+        return iteration.has_given and iteration.backwards_when_given == self._backwards
 
     @guarded(STEPS)
     def opened(self, iteration: Iteration) -> Monitor | None:
@@ -109,7 +110,7 @@ class FinderAdapter(PassAdapter):
         if is_unused and iteration.with_gradients:  # as in next(iter(loader))
             self._let_go.append(iteration)
             return
-        if iteration.stage == "valid" and self._round and iteration.batches > 1:
+        if iteration.stage == "valid" and self._backwards and iteration.batches > 1:
             self._validating.add(iteration.loader)
         super().closed(iteration)
 
@@ -132,7 +133,7 @@ class FinderAdapter(PassAdapter):
             self._turn_to_training(monitor, trained_on, tensors)
         elif not (self._without_loader or any(one.stage == "train" and one.has_given for one in self._open)):
             self._train_without_loader(monitor, tensors)
-        self._round += 1
+        self._backwards += 1
 
     def _has_been_trained_on(self, iteration: Iteration) -> bool:
         """A backward pass may also follow validation, with a batch that was fetched before it."""
@@ -199,9 +200,10 @@ class FinderAdapter(PassAdapter):
             self._weights_updated(optimizer)
 
     def _weights_updated(self, optimizer: Any) -> None:
-        if self._round == self._round_updated or not (monitor := self.monitor):  # as by an optimiser within another
+        is_a_repeat = self._backwards == self._backwards_when_updated  # as by an optimiser within another
+        if is_a_repeat or not (monitor := self.monitor):
             return
-        self._round_updated = self._round
+        self._backwards_when_updated = self._backwards
         if self._without_loader:
             if self._updates.ends_a_step(optimizer):
                 monitor.step_ended("train")

@@ -46,7 +46,7 @@ class Iteration:
     with_gradients: bool = True  # they were on when it was last asked
     looks_like_training: bool = True
     batches: int = 0
-    round_given: int = -1  # how many backward passes had run when it gave its latest batch
+    backwards_when_given: int = -1  # how many backward passes had run when it gave its latest batch
 
 
 def loaders_of(iterations: list[Iteration]) -> Any:

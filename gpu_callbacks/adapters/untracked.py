@@ -60,7 +60,7 @@ class UntrackedAdapter(FinderAdapter):
     @guarded(STEPS)
     def hand_over(self) -> None:
         """From now on only tracked loaders count. A fit that has seen nothing yet goes on."""
-        monitor, has_seen_any = self.monitor, bool(self._open or self._round)
+        monitor, has_seen_any = self.monitor, bool(self._open or self._backwards)
         self.stop()
         if monitor and (has_seen_any or monitor.recording.step_count):
             monitor.drop()
