@@ -91,7 +91,7 @@ def turn_on_the_machine(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and os.environ.get("CI") and "shared" not in str(report.longrepr):
+    if report.skipped and os.environ.get("CI") and "the shared recordings are absent" not in str(report.longrepr):
         report.outcome, report.longrepr = "failed", f"a skip is a failure in CI: {report.longrepr}"
     return report
 

@@ -14,7 +14,7 @@ from gpu_callbacks.readers.load import read
 from gpu_callbacks.render.report import report_on
 
 REAL = Path(__file__).resolve().parents[2] / "shared" / "data" / "nvidia-smi"
-needs_real_logs = pytest.mark.skipif(not REAL.is_dir(), reason="the recorded logs are not here")
+needs_real_logs = pytest.mark.skipif(not REAL.is_dir(), reason="the shared recordings are absent")
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 MIDNIGHT = datetime(2025, 6, 14, tzinfo=timezone.utc).timestamp()
 

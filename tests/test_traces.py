@@ -417,7 +417,7 @@ def test_a_trace_that_the_profiler_records_here(forked, tmp_path):
 )
 def test_traces_of_real_cards(name, util_pct, steps, found):
     if not (path := SHARED_DATA / "traces" / f"{name}.pt.trace.json.gz").exists():
-        pytest.skip("../shared is absent")
+        pytest.skip("the shared recordings are absent")
     report = gpu_callbacks.load(path).report
     assert (problems(report) or [report.verdict]) == found and report.verdict == found[0]
     assert report.gpu_util_pct == pytest.approx(util_pct, abs=0.1) and report.steps == steps
