@@ -340,6 +340,12 @@ def test_work_is_named_from_its_stacks(files, name, where, prepare, request):
     assert names(prepare(files), where)[0] == name
 
 
+def test_work_is_named_through_the_dispatcher_of_an_older_numpy(monkeypatch):
+    dispatcher = compile("lambda *arrays: append(*arrays)", "<__array_function__ internals>", "eval")
+    monkeypatch.setattr(np, "append", eval(dispatcher, {"append": np.append}))
+    assert names(grow_array, "loop") == ["growing-array"]
+
+
 def join_features(x=SCORES):
     return torch.cat([x, SCORES])
 

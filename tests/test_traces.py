@@ -104,6 +104,22 @@ def test_python_stacks_give_the_users_line(judge):
     assert (report.idle_lines[0].line, report.idle_lines[0].idle_s) == (5, 0.06)
 
 
+def test_the_dispatcher_of_an_older_numpy_is_not_the_users_line(judge):
+    def with_a_histogram(trace, _):
+        trace.train()
+        trace.item()
+        with (
+            trace.python("/home/ann/train.py(3): score", CallFrom="/home/ann/train.py:14"),
+            trace.python("<__array_function__ internals>(177): histogram"),
+            trace.python("numpy/lib/histograms.py(678): histogram"),
+        ):
+            trace.pause(10_000)
+
+    place = finding(judge(Recorder().steps(with_a_histogram)), "loop.host-code").location
+    assert (place.file, place.function) == ("/home/ann/train.py", "score")
+    assert place.library == "numpy.lib.histograms.histogram"
+
+
 def test_the_stacks_of_older_releases_give_the_users_line(judge):
     trace = Recorder().steps(slow_loader).in_the_old_format()
     for event in trace.events:

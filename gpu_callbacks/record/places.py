@@ -10,7 +10,7 @@ from itertools import dropwhile, groupby
 from types import CodeType
 from typing import Any, NamedTuple
 
-from gpu_callbacks.model.packages import FRAMEWORKS, package_of
+from gpu_callbacks.model.packages import FRAMEWORKS, only_passes_a_call_on, package_of
 from gpu_callbacks.record.bytecode import bytecode_of, line_at
 from gpu_callbacks.record.snapshot import Frame
 
@@ -19,7 +19,6 @@ INNERMOST_KEPT = 6  # library functions; beyond these, only where the stack ente
 MOST_STACKS_KEPT = 500
 _STDLIB = os.path.normcase(sysconfig.get_path("stdlib") + os.sep)
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
-_WRAPPERS = ("__torch_function__", "handle_torch_function", "_wrapped_call_impl", "decorate_context")
 _PASS_THROUGH = ("gpu_callbacks.", "torch._dynamo.eval_frame.", "torch._compile.")
 
 
@@ -86,7 +85,11 @@ class StackReader:
         return found[0]
 
     def _condense(self, stack: list[Frame]) -> Place:
-        frames = [frame for frame in self._within_the_loop(stack) if frame[0].co_name not in _WRAPPERS]
+        frames = [
+            (code, offset, scope)
+            for code, offset, scope in self._within_the_loop(stack)
+            if not only_passes_a_call_on(code.co_filename, code.co_name)
+        ]
         lines: list[UserLine] = []
         above: list[str] = []
         below: list[str] = []

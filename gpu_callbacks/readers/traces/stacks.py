@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_callbacks.model.packages import FRAMEWORKS
+from gpu_callbacks.model.packages import FRAMEWORKS, only_passes_a_call_on
 from gpu_callbacks.model.tables import Floats
 from gpu_callbacks.readers.traces.events import TORCH_LABELS, Events, Kind
 from gpu_callbacks.readers.traces.spans import Indexes
@@ -35,7 +35,6 @@ _FRAME = re.compile(r"(.+)\((\d{1,9})\): (.+)")
 _BUILT_IN = re.compile(r"<built-in (?:function (\w+)|method (\w+) of (\w+))")
 _INSTALLED = re.compile(r".*(?:-packages|/lib/python3[.\d]*)/", re.IGNORECASE)
 _QUALIFIED = {"sleep": "time.sleep", "collect": "gc.collect"}  # The profiler leaves out a built-in's module.
-_WRAPPERS = ("__torch_function__", "handle_torch_function", "_wrapped_call_impl", "decorate_context")
 
 
 class UserLine(NamedTuple):
@@ -151,9 +150,11 @@ def _callee(frame: str) -> UserLine | str | None:
     """The user's line, or a library function's full name. None for what is neither, or only passes a call on."""
     if frame.startswith("nn.Module: "):
         return "torch.nn.modules.module._call_impl"
-    if not (parts := _FRAME.fullmatch(frame.strip())) or parts[3] in _WRAPPERS:
+    if not (parts := _FRAME.fullmatch(frame.strip())):
         return None
     file, line, function = parts.groups()
+    if only_passes_a_call_on(file, function):
+        return None
     path = file.replace("\\", "/")
     within_its_package = _INSTALLED.sub("", path).removeprefix("<frozen ").removesuffix(">")
     module = within_its_package.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
