@@ -66,6 +66,16 @@ def test_a_transform_outside_the_workers_is_not_blamed_on_their_cores():
     assert (slow.id, slow.change, slow.location.line) == ("data.cpu-bound", {}, 7)
 
 
+@pytest.mark.parametrize(("worker_batch_ms", "blames_the_handover"), [(100, False), (5, True)])
+def test_the_handover_is_blamed_only_if_the_workers_could_deliver_sooner(worker_batch_ms, blames_the_handover):
+    below = ["torch.utils.data.dataloader._BaseDataLoaderIter.__next__", "torch.multiprocessing.reductions.rebuild"]
+    sites = [Site("train", "fetch", below=below, seconds=16, steps=200)]
+    loader = Loader(1, 32, start_method="fork", worker_batch_ms=worker_batch_ms)
+    slow = report_of(data_ms=80, loader=loader, sites=sites, columns=COMPUTES).findings[0]
+    assert ("a few large tensors" in slow.fix) is blames_the_handover
+    assert ("num_workers" in slow.change) is not blames_the_handover
+
+
 def test_a_cgroup_quota_is_not_mistaken_for_slow_storage():
     columns = {"loader_cpu_pct": 24, "cpu_pct": 99}
     assert report_of(data_ms=50, loader=Loader(8, 32), cores=2, columns=columns).verdict == "data.no-cores"

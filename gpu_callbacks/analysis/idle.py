@@ -78,13 +78,23 @@ class IdleTime:
             share = measured / idle_s(gaps)  # the loader itself gives the GPU work
             gaps = [replace(one, idle_s=one.idle_s * share, gpu_s=one.idle_s * (1 - share)) for one in gaps]
         steps = self._step(stage, rows, None if measured is None else max(0.0, measured - idle_s(gaps)))
-        return self._with_crowding(stage, rows, gaps + steps)
+        return self._with_crowding(stage, rows, self._at_the_workers_pace(stage, rows, gaps) + steps)
 
     def _most_idle_s(self, stage: str, rows: pd.DataFrame) -> float:
         """The GPU works for as long as events show it behind. NVML goes unread while a long call holds the GIL."""
         behind_s = float(rows.on_gpu.clip(upper=rows.lag_after).sum())
         copying_s = (self._timeline.loader(stage).batch_mib or 0) * len(rows) / self._facts.card.pinned_mib_per_s
         return float(rows.seconds.sum()) - max(0.0, behind_s - copying_s)
+
+    def _at_the_workers_pace(self, stage: str, rows: pd.DataFrame, charges: list[Charge]) -> list[Charge]:
+        """A busy worker is slow to hand a batch over. What a free handover would not save is a wait for the workers."""
+        loader = self._timeline.loader(stage)
+        handovers = [one for one in charges if one.cause is Activity.HANDOVER and not one.per_epoch]
+        if not (loader.num_workers and loader.worker_batch_ms and idle_s(handovers)):
+            return charges
+        fetching_s = loader.worker_batch_ms / 1000 * len(rows) / loader.num_workers
+        unsaved_s = fetching_s - (float(rows.seconds.sum()) - idle_s(handovers))
+        return moved(charges, handovers, unsaved_s / idle_s(handovers), Activity.WORKERS)
 
     def _with_crowding(self, stage: str, rows: pd.DataFrame, charges: list[Charge]) -> list[Charge]:
         """Host time for which the workers left no core was spent waiting for them, wherever samples found it."""
