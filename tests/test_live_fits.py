@@ -30,7 +30,7 @@ def test_utilisation_is_within_five_points_of_the_truth_and_both_files_keep_the_
 
         repeats_per_ms("conv")
         before = gpusim.counters()["busy_ns"]
-        settings = {"gpu_ms": 25, "io_ms": 25, "reads_loss": True, "samples": 560, "valid_samples": 64}
+        settings = {"gpu_ms": 25, "io_ms": 25, "reads_loss": True, "samples": 688, "valid_samples": 64}
         report = diagnosed(framework, diag={"out": "run"}, **settings)()
         gpu_callbacks.last().to_csv("flat.csv")
         return report, (gpusim.counters()["busy_ns"] - before) / 1e7 / report.wall_s
@@ -76,6 +76,25 @@ def test_the_line_is_found_inside_workers(method, tmp_path):
     fit("loop", tmp_path, diag := quiet(), data, epochs=1, num_workers=1, multiprocessing_context=method)
     slow = finding(diag.report, "data.io-bound")
     assert (slow.location.source, slow.title.split()[0]) == ("time.sleep(self.delay_s)", "Training")
+
+
+def test_a_call_that_lets_go_of_the_gil_is_not_blamed_for_the_line_before_it():
+    import pandas as pd
+    import torch
+
+    class Rows:
+        frame = pd.DataFrame({"x": 0.5, "y": 1, "name": "a"}, index=range(40_000))
+
+        def __len__(self):
+            return len(self.frame)
+
+        def __getitem__(self, index):
+            row = self.frame.iloc[index]
+            return torch.tensor([row["x"]] * 4, dtype=torch.float32), index % 2
+
+    with quiet() as diag:
+        list(diag.track(DataLoader(Rows(), 256), model=network()))
+    assert finding(diag.report, "data.cpu-bound").location.source == "row = self.frame.iloc[index]"
 
 
 def test_workers_older_than_the_fit_are_measured_from_outside():

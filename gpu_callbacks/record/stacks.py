@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from gpu_callbacks.model.facts import Site
+from gpu_callbacks.record.gil import LATE_S, GilWait, interval_is_a_samplers
 from gpu_callbacks.record.places import Place, StackReader
 from gpu_callbacks.record.probes import CallProbe, GpuQueue
 from gpu_callbacks.record.recording import STEP_FIELDS, Recording
@@ -18,15 +19,11 @@ from gpu_callbacks.record.tally import Sighting, Tally, Total, Totals, add_to, m
 if TYPE_CHECKING:
     from gpu_callbacks.record.steps import StepTimer
 
-# A sampler runs only when it gets the GIL. At Python's usual 5 ms it would blame the calls that release it.
-SWITCH_INTERVAL_S = 0.0002
-LEAD_S = 0.006  # the interval is lowered this long before a sample, since lowering it needs the GIL too
 # Samples are frequent in the first seconds of training, so that a short fit is understood, and then grow rare.
 SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.008, 0.4
 FREQUENT_FOR_S, PERIOD_PER_S = 3.0, 1 / 100
 # Handing the GIL over costs a host-bound loop about half a millisecond, so a loop of tiny steps is sampled less.
 TINY_STEP_S, TINY_PERIOD_S = 0.004, 0.04
-HELD_S = 0.001  # a sample that is this late was kept waiting by one long call
 _BACKWARD = ("_engine_run_backward", "backward", "grad")
 
 
@@ -41,6 +38,7 @@ class StackSampler:
         self._random = random.Random()  # never the global generator, which the user may have seeded
         self._training_since = self._counted_to = self._due = perf_counter()
         self._usual_interval: float | None = None
+        self._gil, self._period_s, self._wake_at = GilWait(self._due), SHORTEST_PERIOD_S, self._due
         self._probe = CallProbe()
         self._queue: GpuQueue | None = None
         # Only a step's row shows its stage, and whether what came before it was the turn of an epoch.
@@ -70,25 +68,32 @@ class StackSampler:
         return [make_site("train", "step", place) for place in self._reader.copies()]
 
     def tick(self) -> float:
-        if (now := perf_counter()) >= self._due:
+        now = perf_counter()
+        is_due = now >= self._due
+        self._gil.note(now, now - self._wake_at if is_due else 0.0, self._period_s)
+        if is_due:
             self._sample(now)
-        wait_s = self._due - perf_counter()
-        if wait_s > 2 * LEAD_S:  # for less, restoring the interval is not worth waking up once more
+        if self._gil.can_rest(self._due - perf_counter()):
             self.restore()
-            return wait_s - LEAD_S
-        if self._usual_interval is None:
-            self._usual_interval = sys.getswitchinterval()
-            sys.setswitchinterval(SWITCH_INTERVAL_S)
-        return max(0.0, wait_s)
+            self._wake_at = self._due - self._gil.lead_s
+        else:
+            self._lower_interval()
+            self._wake_at = self._due
+        return max(0.0, self._wake_at - perf_counter())
 
     def restore(self) -> None:
         usual, self._usual_interval = self._usual_interval, None
-        if usual is not None and abs(sys.getswitchinterval() - SWITCH_INTERVAL_S) < 2e-6:  # else the user has set it
+        if usual is not None and interval_is_a_samplers():  # else the user has set it
             sys.setswitchinterval(usual + 1e-9)  # it is truncated to microseconds
+
+    def _lower_interval(self) -> None:
+        if self._usual_interval is None or not interval_is_a_samplers():
+            self._usual_interval = sys.getswitchinterval()
+        sys.setswitchinterval(self._gil.interval_s)
 
     def _sample(self, now: float) -> None:
         stage, phase, row = self._timer.stage, self._timer.phase, self._recording.step_count
-        held = now - self._due > HELD_S
+        held = now - self._due > LATE_S  # it was kept waiting by one long call
         seconds = self._take_due_time(now)
         if not self._timer.counts["train"]:  # the first training step, and all before it, is start-up
             self._training_since = now
@@ -110,7 +115,7 @@ class StackSampler:
         period = min(LONGEST_PERIOD_S, max(SHORTEST_PERIOD_S, period))
         if self._timer.step_s < TINY_STEP_S:
             period = max(period, TINY_PERIOD_S)
-        counted_from = self._counted_to
+        self._period_s, counted_from = period, self._counted_to
         while self._due <= now:
             self._counted_to = self._due
             self._due += period * self._random.uniform(0.5, 1.5)

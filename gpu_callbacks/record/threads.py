@@ -20,7 +20,7 @@ MOST_NAMES = 100
 SMALLEST_PCT = 5
 ENOUGH_FETCHING_S = 0.1
 # Our own threads, a DataLoader's, and those that Python did not start, such as autograd's.
-_NOT_THE_PROGRAMS = re.compile("^gpudiag|^QueueFeederThread|_pin_memory_loop|^Dummy-")
+_NOT_THE_PROGRAMS = re.compile(r"^gpudiag|^QueueFeederThread|\(_serve\)$|_pin_memory_loop|^Dummy-")
 
 
 class OtherThreads:
@@ -32,12 +32,12 @@ class OtherThreads:
         self._fetched_s = 0.0
 
     def fetch_began(self) -> None:
-        self._before = _cpu_seconds()
+        self._before = cpu_seconds(besides=threading.get_ident())
 
     def fetch_ended(self, seconds: float) -> None:
         before, self._before = self._before, {}
         self._fetched_s += seconds
-        for thread, cpu_s in _cpu_seconds().items():
+        for thread, cpu_s in cpu_seconds(besides=threading.get_ident()).items():
             computed_s = cpu_s - before.get(thread, 0.0)
             if computed_s > 0 and len(self._computed_s) < MOST_NAMES:
                 self._computed_s[_name(thread)] += computed_s
@@ -51,12 +51,13 @@ class OtherThreads:
             loader.busiest_thread = max(computed_s, key=computed_s.__getitem__)
 
 
-def _cpu_seconds() -> dict[threading.Thread, float]:
+def cpu_seconds(besides: int) -> dict[threading.Thread, float]:
+    """Of the program's threads, without the one whose `ident` is given."""
     if sys.platform != "linux":
         return {}
-    found, own = {}, threading.current_thread()
+    found = {}
     for thread in threading.enumerate():
-        if thread is not own and thread.native_id and not _NOT_THE_PROGRAMS.search(thread.name):
+        if thread.ident != besides and thread.native_id and not _NOT_THE_PROGRAMS.search(thread.name):
             with suppress(OSError):  # it has just ended
                 found[thread] = time.clock_gettime(_clock_of(thread.native_id))
     return found

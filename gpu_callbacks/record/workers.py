@@ -23,10 +23,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from gpu_callbacks.record.gil import PATIENT_INTERVAL_S, GilWait
 from gpu_callbacks.record.places import Place, StackReader
 from gpu_callbacks.record.schedstat import RunQueue
 from gpu_callbacks.record.snapshot import SAFE, stack_of
-from gpu_callbacks.record.stacks import SWITCH_INTERVAL_S
 from gpu_callbacks.record.tally import Sighting, Tally, Total
 
 REPORT_EVERY_S = 0.2
@@ -160,20 +160,21 @@ class _WorkerSampler:
         self._reader, self._thread = StackReader(user_file=user_file), threading.get_ident()
         self._times = [0.0, 0.0, 0.0]
         self._places: dict[Place, float] = {}
+        self._gil, self._usual_interval = GilWait(time.perf_counter()), sys.getswitchinterval()
         self._start_s: float | None = None  # until it has been reported
 
     def run(self, created: float) -> None:
-        usual, queue = sys.getswitchinterval(), RunQueue("self")
+        queue = RunQueue("self")
         with suppress(Exception):  # the folder is gone when the fit is over
             while not getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None):
                 time.sleep(SHORTEST_PERIOD_S)
             multiprocessing.util.Finalize(None, self._report_last, exitpriority=0)
-            sys.setswitchinterval(SWITCH_INTERVAL_S)
+            sys.setswitchinterval(PATIENT_INTERVAL_S)
             while not self._is_in(_FETCHING, _AWAITING_WORK):
                 time.sleep(SHORTEST_PERIOD_S)
             self._start_s = time.time() - created
             self._sample(queue)
-        sys.setswitchinterval(usual)
+        sys.setswitchinterval(self._usual_interval)
         queue.close()
 
     def _is_in(self, *modules: str) -> bool:
@@ -188,7 +189,7 @@ class _WorkerSampler:
         while True:
             period_s = (time.time() - self._started - FREQUENT_FOR_S) * PERIOD_PER_S
             period_s = min(LONGEST_PERIOD_S, max(SHORTEST_PERIOD_S, period_s))
-            time.sleep(period_s * jitter.uniform(0.5, 1.5))
+            self._sleep(period_s * jitter.uniform(0.5, 1.5))
             stack = stack_of(self._thread)
             fetching = any(scope.get("__name__") == _FETCHING for _, _, scope in stack)
             now = clocks() if fetching else (time.perf_counter(), 0.0, 0.0)
@@ -201,6 +202,18 @@ class _WorkerSampler:
             if now[0] - reported > REPORT_EVERY_S:
                 reported = now[0]
                 self._report(last=False)
+
+    def _sleep(self, seconds: float) -> None:
+        """A low switch interval slows the worker's other threads, so it is kept for just before the sample."""
+        now = time.perf_counter()
+        due = now + seconds
+        while now < due:
+            rests = self._gil.can_rest(due - now)
+            wake_at = due - self._gil.lead_s if rests else due
+            sys.setswitchinterval(self._usual_interval if rests or self._gil.others_compute else self._gil.interval_s)
+            time.sleep(wake_at - now)
+            now = time.perf_counter()
+            self._gil.note(now, now - wake_at if now >= due else 0.0, seconds)
 
     def _report(self, last: bool) -> None:
         times, places, self._times, self._places = self._times, self._places, [0.0, 0.0, 0.0], {}

@@ -1,0 +1,95 @@
+"""How hard a sampling thread presses for the GIL, which it needs to read a stack.
+
+A thread that waits for the GIL takes it by force only after a whole switch interval, and each release starts that wait
+anew. Code that releases it briefly and often, as a dataset does that makes a tensor of each row, therefore starves the
+sampler until some longer release, and that call gets the blame. The shortest interval cures this, at two costs. The
+sampler spins for as long as a call holds the GIL, and threads that compute side by side keep interrupting each other.
+So it is used only after starving, for a small share of spinning, and while the sampled thread alone computes.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+
+from gpu_callbacks.record.threads import cpu_seconds
+
+if sys.platform == "linux":
+    import resource
+
+PATIENT_INTERVAL_S = 0.0002  # at Python's own 5 ms, even ordinary code starves a sampler
+HURRIED_INTERVAL_S = 0.000001
+LEAD_S = 0.006  # the interval is lowered this long before a sample, since lowering it needs the GIL too
+LATE_S = 0.001
+SPARE_WAKE_UPS = 3  # the end of the sleep, and the handing over
+HURRY_FOR_SAMPLES = 50  # and then see whether it is still needed, which misplaces one sample
+MOST_SPINNING = 0.01  # of the time so far
+MOST_OTHER_COMPUTING = 0.05  # of the time from one waking to the next
+PR_SET_TIMERSLACK = 29
+
+
+class GilWait:
+    """Create it on the sampled thread. `note` belongs to the sampling one."""
+
+    def __init__(self, began: float) -> None:
+        self.interval_s = PATIENT_INTERVAL_S
+        self.lead_s = LEAD_S
+        self.others_compute = False  # threads of the program's, beside the sampled one
+        self._began = self._noted_at = self._hurry_until = began
+        self._spun_s = 0.0
+        self._wake_ups = 0
+        self._sampled = threading.get_ident()
+        self._others_cpu_s = cpu_seconds(besides=self._sampled)
+
+    def note(self, now: float, late_s: float, period_s: float) -> None:
+        """Call it on each waking, with how late a sample is, and the time from one sample to the next."""
+        wake_ups_before, self._wake_ups = self._wake_ups, _wake_ups()
+        self.others_compute = self._others_have_computed(now)
+        if self.others_compute:
+            self._hurry_until = now
+        elif late_s > LATE_S and _interval_is(HURRIED_INTERVAL_S):
+            self._spun_s += late_s
+        elif late_s > LATE_S and _starved(late_s, self._wake_ups - wake_ups_before):
+            self._hurry_until = now + HURRY_FOR_SAMPLES * max(late_s, period_s)
+            self.lead_s = max(self.lead_s, LEAD_S + 2 * late_s)
+            _make_timeouts_exact()
+        if now < self._hurry_until and self._spun_s < MOST_SPINNING * (now - self._began):
+            self.interval_s = HURRIED_INTERVAL_S
+        else:
+            self.interval_s, self.lead_s = PATIENT_INTERVAL_S, LEAD_S
+
+    def can_rest(self, until_sample_s: float) -> bool:
+        """Whether a time at the program's own interval is worth waking up once more."""
+        return until_sample_s > self.lead_s + LEAD_S
+
+    def _others_have_computed(self, now: float) -> bool:
+        before, self._others_cpu_s = self._others_cpu_s, cpu_seconds(besides=self._sampled)
+        since, self._noted_at = self._noted_at, now
+        computed_s = sum(cpu_s - before.get(thread, 0.0) for thread, cpu_s in self._others_cpu_s.items())
+        return computed_s > MOST_OTHER_COMPUTING * (now - since)
+
+
+def interval_is_a_samplers() -> bool:
+    return _interval_is(PATIENT_INTERVAL_S) or _interval_is(HURRIED_INTERVAL_S)
+
+
+def _interval_is(interval_s: float) -> bool:
+    return abs(sys.getswitchinterval() - interval_s) < 2e-6  # Python truncates it to microseconds
+
+
+def _starved(waited_s: float, wake_ups: int) -> bool:
+    """Behind one long call, a thread wakes only as each interval runs out. A release wakes it too."""
+    return wake_ups > waited_s / sys.getswitchinterval() + SPARE_WAKE_UPS
+
+
+def _wake_ups() -> int:
+    """Of the calling thread. Where they cannot be counted, we never hurry."""
+    if sys.platform != "linux":
+        return 0
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+
+def _make_timeouts_exact() -> None:
+    """Linux adds 50 µs to each of a thread's timeouts, unless the thread asks it not to."""
+    ctypes.PyDLL(None).prctl(PR_SET_TIMERSLACK, ctypes.c_ulong(1))
