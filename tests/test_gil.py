@@ -9,7 +9,7 @@ import pytest
 from fits import network, quiet
 from torch.utils.data import DataLoader
 
-from gpu_callbacks.record import gil
+from gpu_callbacks.record import gil, stacks
 from gpu_callbacks.record.gil import HURRIED_INTERVAL_S, HURRY_FOR_SAMPLES, MOST_SPINNING, PATIENT_INTERVAL_S, GilWait
 
 PERIOD_S = 0.01
@@ -58,13 +58,36 @@ def test_the_hurry_ends_unless_it_is_still_needed(sampler):
     assert sampler.sample(0.008, releases=200)
 
 
-def test_spinning_behind_long_calls_is_held_to_its_share_of_the_time(sampler):
+def test_spinning_behind_long_calls_is_held_to_its_share_of_the_time_and_one_call(sampler):
     long_call_s, spun_s = 0.05, 0.0
     for _ in range(1000):
         if sampler.sample(0.008, releases=200):
             sampler.sample(long_call_s)
             spun_s += long_call_s
-    assert spun_s == pytest.approx(MOST_SPINNING * sampler.now, abs=long_call_s)
+    assert spun_s - long_call_s == pytest.approx(MOST_SPINNING * sampler.now, abs=long_call_s)
+
+
+def test_one_long_pause_does_not_end_the_hurry_but_a_second_does(sampler):
+    assert sampler.sample(0.008, releases=200)
+    assert sampler.sample(0.1)
+    assert not sampler.sample(0.1)
+
+
+def test_a_stack_is_read_at_the_lowered_interval_even_straight_after_a_rest(monkeypatch):
+    intervals, stack_of = [], stacks.stack_of
+
+    def noting_the_interval(thread):
+        intervals.append(gil.interval_is_a_samplers())
+        return stack_of(thread)
+
+    monkeypatch.setattr(GilWait, "can_rest", lambda self, until_sample_s: True)
+    monkeypatch.setattr(stacks, "stack_of", noting_the_interval)
+    with quiet() as diag:
+        for _ in diag.track(range(2000), model=network()):
+            time.sleep(0.005)
+            if len(intervals) >= 3:
+                break
+    assert intervals[:3] == [True] * 3
 
 
 def test_it_does_not_hurry_beside_another_thread_that_computes(sampler):

@@ -24,7 +24,7 @@ LEAD_S = 0.006  # the interval is lowered this long before a sample, since lower
 LATE_S = 0.001
 SPARE_WAKE_UPS = 3  # the end of the sleep, and the handing over
 HURRY_FOR_SAMPLES = 50  # and then see whether it is still needed, which misplaces one sample
-MOST_SPINNING = 0.01  # of the time so far
+MOST_SPINNING = 0.01  # of the time so far, besides the longest spin
 MOST_OTHER_COMPUTING = 0.05  # of the time from one waking to the next
 PR_SET_TIMERSLACK = 29
 
@@ -37,7 +37,7 @@ class GilWait:
         self.lead_s = LEAD_S
         self.others_compute = False  # threads of the program's, beside the sampled one
         self._began = self._noted_at = self._hurry_until = began
-        self._spun_s = 0.0
+        self._spun_s = self._longest_spin_s = 0.0
         self._wake_ups = 0
         self._sampled = threading.get_ident()
         self._others_cpu_s = cpu_seconds(besides=self._sampled)
@@ -50,11 +50,12 @@ class GilWait:
             self._hurry_until = now
         elif late_s > LATE_S and _interval_is(HURRIED_INTERVAL_S):
             self._spun_s += late_s
+            self._longest_spin_s = max(self._longest_spin_s, late_s)
         elif late_s > LATE_S and _starved(late_s, self._wake_ups - wake_ups_before):
             self._hurry_until = now + HURRY_FOR_SAMPLES * max(late_s, period_s)
             self.lead_s = max(self.lead_s, LEAD_S + 2 * late_s)
             _make_timeouts_exact()
-        if now < self._hurry_until and self._spun_s < MOST_SPINNING * (now - self._began):
+        if now < self._hurry_until and self._may_spin(now):
             self.interval_s = HURRIED_INTERVAL_S
         else:
             self.interval_s, self.lead_s = PATIENT_INTERVAL_S, LEAD_S
@@ -62,6 +63,10 @@ class GilWait:
     def can_rest(self, until_sample_s: float) -> bool:
         """Whether a time at the program's own interval is worth waking up once more."""
         return until_sample_s > self.lead_s + LEAD_S
+
+    def _may_spin(self, now: float) -> bool:
+        """One pause, such as a full garbage collection, says nothing of the calls to come."""
+        return self._spun_s - self._longest_spin_s < MOST_SPINNING * (now - self._began)
 
     def _others_have_computed(self, now: float) -> bool:
         before, self._others_cpu_s = self._others_cpu_s, cpu_seconds(besides=self._sampled)

@@ -72,6 +72,7 @@ class StackSampler:
         is_due = now >= self._due
         self._gil.note(now, now - self._wake_at if is_due else 0.0, self._period_s)
         if is_due:
+            self._lower_interval()  # reading a new stack gives up the GIL, and has to get it back
             self._sample(now)
         if self._gil.can_rest(self._due - perf_counter()):
             self.restore()
