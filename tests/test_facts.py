@@ -178,7 +178,11 @@ def test_steps_without_events_share_the_time_between_events(between_ms, skipped,
     assert sum(times) == pytest.approx(between_ms + timed_ms)
 
 
-@pytest.mark.parametrize(("kernel_ns", "fewest_events", "most_events"), [(1000, 100, 1000), (5 * 10**6, 500, 600)])
+@pytest.mark.parametrize(
+    ("kernel_ns", "fewest_events", "most_events"),
+    # On a busy machine the simulated GPU falls behind, and then every step gets events.
+    [pytest.param(1000, 100, 1000, marks=pytest.mark.timed), (5 * 10**6, 500, 600)],
+)
 def test_only_short_steps_go_without_events_and_the_times_still_add_up(gpu, kernel_ns, fewest_events, most_events):
     count = 2000 if kernel_ns < 10**6 else 250
 

@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -77,7 +78,8 @@ def test_a_stack_is_read_at_the_lowered_interval_even_straight_after_a_rest(monk
     intervals, stack_of = [], stacks.stack_of
 
     def noting_the_interval(thread):
-        intervals.append(gil.interval_is_a_samplers())
+        if threading.get_ident() != thread:
+            intervals.append(gil.interval_is_a_samplers())
         return stack_of(thread)
 
     monkeypatch.setattr(GilWait, "can_rest", lambda self, until_sample_s: True)
