@@ -2,7 +2,6 @@
 
 import statistics
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,8 +9,9 @@ import pytest
 from fits import network, quiet
 from torch.utils.data import DataLoader
 
-from gpu_callbacks.record import gil, stacks
+from gpu_callbacks.record import gil
 from gpu_callbacks.record.gil import HURRIED_INTERVAL_S, HURRY_FOR_SAMPLES, MOST_SPINNING, PATIENT_INTERVAL_S, GilWait
+from gpu_callbacks.record.stacks import StackSampler
 
 PERIOD_S = 0.01
 TIMEOUTS_A_SECOND = 1 / PATIENT_INTERVAL_S
@@ -75,15 +75,14 @@ def test_one_long_pause_does_not_end_the_hurry_but_a_second_does(sampler):
 
 
 def test_a_stack_is_read_at_the_lowered_interval_even_straight_after_a_rest(monkeypatch):
-    intervals, stack_of = [], stacks.stack_of
+    intervals, sample = [], StackSampler._sample
 
-    def noting_the_interval(thread):
-        if threading.get_ident() != thread:
-            intervals.append(gil.interval_is_a_samplers())
-        return stack_of(thread)
+    def noting_the_interval(self, now):
+        intervals.append(gil.interval_is_a_samplers())
+        sample(self, now)
 
     monkeypatch.setattr(GilWait, "can_rest", lambda self, until_sample_s: True)
-    monkeypatch.setattr(stacks, "stack_of", noting_the_interval)
+    monkeypatch.setattr(StackSampler, "_sample", noting_the_interval)
     with quiet() as diag:
         for _ in diag.track(range(2000), model=network()):
             time.sleep(0.005)
