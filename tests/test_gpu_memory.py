@@ -15,13 +15,15 @@ def test_growth_is_told_in_time_and_the_error_reaches_the_user(gpu, framework):
         from jobs import Job, run
 
         with pytest.raises(torch.OutOfMemoryError) as caught:
-            run(Job(framework, "tabular", leak_mib=30, samples=4000), diag := GPUDiag())
+            # A fixed size, since the leak fragments the cache at some of those that timing the card would give.
+            run(Job(framework, "tabular", leak_mib=30, samples=4000, repeats_per_ms=23.5), diag := GPUDiag())
         return diag.report, str(caught.value)
 
     report, message = gpu(job, **SMALL_CARD)
     assert message.startswith("CUDA out of memory") and finding(report, "memory.oom").evidence["cause"] == "growth"
     predicted = re.search(r"runs out near step\s+(\d+)", gpu.output.partition("GPUDiag  ")[0])
     assert int(predicted[1]) == pytest.approx(report.steps, rel=0.15)
+    assert "runs out" not in finding(report, "memory.growth").detail
 
 
 def test_a_plateau_is_not_growth_and_a_full_card_is_a_note(replayed):

@@ -68,6 +68,11 @@ def _growth(fit: Evidence) -> Growth | None:
     return Growth(rate, grown, int(number[-1] + left) + 1) if left < GROWTH_HORIZON * len(steps) else None
 
 
+def _ran_out(fit: Evidence) -> bool:
+    failure = fit.facts.failure
+    return bool(failure and _ON_THE_GPU.search(failure.message)) and not fit.on_cpu
+
+
 @rule("memory.growth")
 def allocated_memory_keeps_rising(fit: Evidence) -> Finding | None:
     need_steps(fit)
@@ -79,7 +84,7 @@ def allocated_memory_keeps_rising(fit: Evidence) -> Finding | None:
         return None
     out_at, planned = growth.out_at_step, fit.facts.planned_steps
     detail = f"It grows by {memory(growth.mib_per_step)} a step, {memory(growth.grown_mib)} so far."
-    if out_at:
+    if out_at and not _ran_out(fit):
         detail += f" At this rate it runs out near step {out_at:,}" + (
             f"; the fit has {planned:,}." if planned else "."
         )
@@ -97,7 +102,7 @@ def why_memory_ran_out(fit: Evidence) -> Finding | None:
     if fit.facts.callback is None and not fit.facts.failure:  # a log, or a table without its facts
         raise Unknown("the file does not say how the run ended")
     failure = fit.facts.failure
-    if not failure or not _ON_THE_GPU.search(failure.message) or fit.on_cpu:
+    if not failure or not _ran_out(fit):
         return None
     message = failure.message
     wanted, free = _mib("Tried to allocate {}", message), _mib("of which {} is free", message) or 0
