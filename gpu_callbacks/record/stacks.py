@@ -6,7 +6,7 @@ import random
 import sys
 import threading
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpu_callbacks.model.facts import Site
 from gpu_callbacks.record.gil import LATE_S, GilWait, interval_is_a_samplers
@@ -25,6 +25,15 @@ FREQUENT_FOR_S, PERIOD_PER_S = 3.0, 1 / 100
 # Handing the GIL over costs a host-bound loop about half a millisecond, so a loop of tiny steps is sampled less.
 TINY_STEP_S, TINY_PERIOD_S = 0.004, 0.04
 _BACKWARD = ("_engine_run_backward", "backward", "grad")
+
+
+class _Moment(NamedTuple):
+    stage: str
+    phase: str
+    row: int
+    stack: list[Frame]
+    in_backward: bool
+    gpu_busy: bool | None
 
 
 class StackSampler:
@@ -69,11 +78,12 @@ class StackSampler:
 
     def tick(self) -> float:
         now = perf_counter()
-        is_due = now >= self._due
-        self._gil.note(now, now - self._wake_at if is_due else 0.0, self._period_s)
-        if is_due:
+        # This comes first: after one switch interval, the program takes the GIL back and moves on.
+        moment = self._capture() if now >= self._due else None
+        self._gil.note(now, now - self._wake_at if moment else 0.0, self._period_s)
+        if moment:
             self._lower_interval()  # reading a new stack gives up the GIL, and has to get it back
-            self._sample(now)
+            self._sample(now, moment)
         if self._gil.can_rest(self._due - perf_counter()):
             self.restore()
             self._wake_at = self._due - self._gil.lead_s
@@ -92,21 +102,25 @@ class StackSampler:
             self._usual_interval = sys.getswitchinterval()
         sys.setswitchinterval(self._gil.interval_s)
 
-    def _sample(self, now: float) -> None:
+    def _capture(self) -> _Moment:
         stage, phase, row = self._timer.stage, self._timer.phase, self._recording.step_count
-        held = now - self._due > LATE_S  # it was kept waiting by one long call
-        seconds = self._take_due_time(now)
         if not self._timer.counts["train"]:  # the first training step, and all before it, is start-up
+            return _Moment(stage, phase, row, [], in_backward=False, gpu_busy=None)
+        stack = stack_of(self._thread)
+        if in_backward := bool(stack) and _is_backward(stack[0]):
+            stack = _on_autograds_thread() + stack
+        return _Moment(stage, phase, row, stack, in_backward, self._queue.is_busy() if self._queue else None)
+
+    def _sample(self, now: float, moment: _Moment) -> None:
+        held = now - self._due > LATE_S  # it was kept waiting by one long call
+        seconds, row = self._take_due_time(now), moment.row
+        if not self._timer.counts["train"]:
             self._training_since = now
+        if not moment.stack:
             return
-        stack, gpu_busy = stack_of(self._thread), self._queue.is_busy() if self._queue else None
-        if not stack:
-            return
-        in_backward = stack[0][0].co_name in _BACKWARD and str(stack[0][2].get("__name__")).startswith("torch.autograd")
-        place = self._reader.read(_on_autograds_thread() + stack if in_backward else stack)
-        sighting = Sighting(stage, phase, place, gpu_busy)
-        if not (in_backward or held) and self._worth_a_look(sighting):
-            self._look_again(sighting, stack[0])
+        sighting = Sighting(moment.stage, moment.phase, self._reader.read(moment.stack), moment.gpu_busy)
+        if not (moment.in_backward or held) and self._worth_a_look(sighting):
+            self._look_again(sighting, moment.stack[0])
         self._add(sighting, Total(seconds, seconds if held else 0.0, row, row, steps=1), row)
         self.saw_anomaly_mode |= self._anomaly_enabled()
 
@@ -161,6 +175,11 @@ class StackSampler:
 
     def _cell(self, row: int, field: str) -> float:
         return self._recording.step_rows[row * len(STEP_FIELDS) + STEP_FIELDS.index(field)]
+
+
+def _is_backward(frame: Frame) -> bool:
+    code, _, scope = frame
+    return code.co_name in _BACKWARD and str(scope.get("__name__")).startswith("torch.autograd")
 
 
 def _on_autograds_thread() -> list[Frame]:
