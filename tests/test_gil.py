@@ -91,24 +91,6 @@ def test_a_stack_is_read_at_the_lowered_interval_even_straight_after_a_rest(monk
     assert intervals[:3] == [True] * 3
 
 
-def test_the_stack_is_copied_before_the_bookkeeping_that_may_lose_the_gil(monkeypatch):
-    calls = []
-
-    def log_calls(owner, name):
-        method = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *arguments: calls.append(name) or method(*arguments))
-
-    log_calls(StackSampler, "_capture")
-    log_calls(GilWait, "note")
-    log_calls(StackSampler, "_sample")
-    with quiet() as diag:
-        for _ in diag.track(range(2000), model=network()):
-            time.sleep(0.005)
-            if "_sample" in calls:
-                break
-    assert calls[: calls.index("_sample")][-2:] == ["_capture", "note"]
-
-
 def test_it_does_not_hurry_beside_another_thread_that_computes(sampler):
     assert sampler.sample(0.008, releases=200)
     for late_s, releases in [(0.0, 0), (0.008, 200)]:

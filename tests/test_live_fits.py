@@ -51,9 +51,16 @@ def test_calls_that_wait_for_the_gpu_are_found(gpu):
 @pytest.mark.any_gpu
 def test_a_hook_on_autograds_thread_is_found_and_numpys_tolist_is_no_sync(gpu):
     def job():
+        import time
+
         import numpy as np
         import torch
 
+        from gpu_callbacks.record.gil import GilWait
+
+        # On a slow machine the sampler loses the GIL during its bookkeeping, and the hook returns meanwhile.
+        note = GilWait.note
+        GilWait.note = lambda *arguments: (time.sleep(0.001), note(*arguments))
         net, values = torch.nn.Linear(1, 1).cuda(), np.zeros(1_500_000)
 
         def watch(gradient):

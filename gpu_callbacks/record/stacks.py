@@ -84,6 +84,7 @@ class StackSampler:
         if moment:
             self._lower_interval()  # reading a new stack gives up the GIL, and has to get it back
             self._sample(now, moment)
+            self._take_due_time(perf_counter())  # what fell due meanwhile was not seen, and is not the next stack's
         if self._gil.can_rest(self._due - perf_counter()):
             self.restore()
             self._wake_at = self._due - self._gil.lead_s
