@@ -24,6 +24,7 @@ def test_every_example_runs(page, tmp_path, monkeypatch, shell):
     from lightning import Trainer
 
     monkeypatch.chdir(tmp_path)
+    __import__("gpu_callbacks.analysis.diagnose")  # our own rules register before the registry is swapped
     monkeypatch.setattr(rule, "RULES", {})
     loader = DataLoader(Points(), 8)
     names = {"gpu_callbacks": gpu_callbacks, "GPUDiag": gpu_callbacks.GPUDiag, "Trainer": Trainer, "model": module()}
