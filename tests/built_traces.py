@@ -123,3 +123,22 @@ def well_fed(trace, number):
     trace.fetch(50, workers=True)
     trace.train()
     trace.item()
+
+
+def with_a_metric(trace, number):
+    with trace.python("/home/ann/train.py(10): step"):
+        well_fed(trace, number)
+        with (
+            trace.python("/home/ann/train.py(3): score", CallFrom="/home/ann/train.py:14"),
+            trace.python("sklearn/metrics/_classification.py(9): f1_score", CallFrom="/home/ann/train.py:5"),
+        ):
+            trace.pause(10_000)
+
+
+def rank_of_two(rank, gpu_us=500, exchange_us=100, fetch_us=50):
+    def step(trace, _):
+        trace.fetch(fetch_us)
+        trace.train(gpu_us, exchange_us=exchange_us)
+        trace.item()
+
+    return Recorder(distributedInfo={"rank": rank, "world_size": 2}).steps(step)

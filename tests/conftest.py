@@ -26,6 +26,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle OpenMP threads spin, on th
 def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="use this machine's card instead of the simulator")
     parser.addoption("--record", action="store_true", help="run the fits that tests replay, and renew their recordings")
+    parser.addoption("--renew-golden", action="store_true", help="rewrite tests/golden with what is said now")
 
 
 def pytest_configure(config):

@@ -1,38 +1,48 @@
-"""The fixtures were pickled by release 0.1, whose modules have since moved."""
+"""The fixtures were pickled by earlier releases, whose modules may since have moved."""
 
 import pickle
 import sys
 
+import pytest
 from conftest import TESTS
 
 import gpu_callbacks
 
-PICKLES = TESTS / "fixtures/pickles-0.1"
+
+@pytest.fixture(params=["0.1", "67c0152"])
+def pickles(request):
+    return TESTS / f"fixtures/pickles-{request.param}"
 
 
-def loaded(name):
-    return pickle.loads((PICKLES / f"{name}.pickle").read_bytes())
+@pytest.fixture
+def loaded(pickles):
+    return lambda name: pickle.loads((pickles / f"{name}.pickle").read_bytes())
 
 
-def test_a_callback_keeps_its_arguments_and_works(capsys):
+def test_a_callback_keeps_its_arguments_and_works(loaded, capsys):
     with loaded("callback") as diag:
         list(diag.track(range(4)))
     assert isinstance(diag, gpu_callbacks.GPUDiag) and diag.report.steps == 4 and capsys.readouterr().out == ""
     assert (diag._settings.ignore, diag._settings.interval) == (("memory",), 0.3)
 
 
-def test_a_report_gains_the_newer_fields():
+@pytest.mark.parametrize(
+    ("pickles", "place", "setting"),
+    [("0.1", "train.py:7", "num_workers=4"), ("67c0152", "jobs.py:60", "num_workers=3")],
+    indirect=["pickles"],
+)
+def test_a_report_gains_the_newer_fields(loaded, place, setting):
     report = loaded("report")
     assert isinstance(report, gpu_callbacks.Report) and isinstance(report.findings[0], gpu_callbacks.Finding)
     assert report.to_dict().keys() == gpu_callbacks.Report("healthy").to_dict().keys()
-    assert "train.py:7" in str(report) and "num_workers=4" in report._repr_html_()
+    assert place in str(report) and setting in report._repr_html_()
 
 
-def test_errors():
+def test_errors(loaded):
     kinds = [gpu_callbacks.CPUFallbackError, gpu_callbacks.CPUFallbackWarning, gpu_callbacks.InputError]
     assert [type(error) for error in loaded("errors")] == kinds
 
 
-def test_they_load_before_the_package_is_imported(shell):
+def test_they_load_before_the_package_is_imported(pickles, shell):
     code = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')), 'pandas' in sys.modules)"
-    assert shell(sys.executable, "-c", code, PICKLES / "callback.pickle").stdout == "GPUDiag False\n"
+    assert shell(sys.executable, "-c", code, pickles / "callback.pickle").stdout == "GPUDiag False\n"

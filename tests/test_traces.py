@@ -4,7 +4,7 @@ import time
 from importlib.metadata import version
 
 import pytest
-from built_traces import Recorder, slow_loader, well_fed
+from built_traces import Recorder, rank_of_two, slow_loader, well_fed, with_a_metric
 from helpers import SHARED_DATA, finding, ids, problems, unchecked
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -84,16 +84,6 @@ def test_dropping_a_workers_batch_is_not_the_users_code(judge):
 
     assert "loop.host-code" not in ids(judge(Recorder().steps(lambda *at: step(*at, 4_000))))
     assert problems(judge(Recorder().steps(lambda *at: step(*at, 20_000)))) == ["loop.host-code"]
-
-
-def with_a_metric(trace, number):
-    with trace.python("/home/ann/train.py(10): step"):
-        well_fed(trace, number)
-        with (
-            trace.python("/home/ann/train.py(3): score", CallFrom="/home/ann/train.py:14"),
-            trace.python("sklearn/metrics/_classification.py(9): f1_score", CallFrom="/home/ann/train.py:5"),
-        ):
-            trace.pause(10_000)
 
 
 def test_python_stacks_give_the_users_line(judge):
@@ -261,15 +251,6 @@ def test_a_trace_that_cannot_tell_says_how_to_record_one(judge):
     assert "ProfilerActivity.CUDA" in no_gpu.summary
     no_steps = judge(Recorder().steps(slow_loader, count=1, marked=False))
     assert ids(no_steps) == ["gpu.underused"] and "prof.step()" in no_steps.findings[0].fix
-
-
-def rank_of_two(rank, gpu_us=500, exchange_us=100, fetch_us=50):
-    def step(trace, _):
-        trace.fetch(fetch_us)
-        trace.train(gpu_us, exchange_us=exchange_us)
-        trace.item()
-
-    return Recorder(distributedInfo={"rank": rank, "world_size": 2}).steps(step)
 
 
 def judge_folder(folder, *traces):
