@@ -57,6 +57,7 @@ class GPUDiag:
         log: bool = True,
         ignore: Iterable[str] = (),
         interval: float | None = None,
+        light: bool = False,
     ) -> None:
         """Find out whether the GPU is being used, and why not.
 
@@ -66,9 +67,10 @@ class GPUDiag:
             verbose: Print the opening line, the early diagnosis and the closing report.
             log: Add figures to fastai's epoch table, to Lightning's logger and to a Hugging Face trainer's logs.
             ignore: Finding ids or families to leave out.
-            interval: Seconds between samples of the GPU and the host. By default 0.2, rising to 0.5 in a long fit.
+            interval: Seconds between samples of the GPU and the host. By default 0.2, rising to 0.7 in a long fit.
+            light: Use no instrument that touches the whole process. The report then names no line, and fewer causes.
         """
-        self._settings = checked(out, on_cpu, verbose, log, ignore, interval)
+        self._settings = checked(out, on_cpu, verbose, log, ignore, interval, light)
         self._start_afresh()
 
     def _start_afresh(self) -> None:

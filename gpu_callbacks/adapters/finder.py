@@ -171,7 +171,7 @@ class FinderAdapter(PassAdapter):
         from gpu_callbacks.record.discovery import discover
 
         if (is_surprising or self._model() is None) and perf_counter() - self._searched_at > SEARCH_EVERY_S:
-            trained, self._searched_at = discover(tensors), perf_counter()
+            trained, self._searched_at = discover(tensors, search_heap=not self.settings.light), perf_counter()
             self._has_optimizer |= trained.has_optimizer
             if trained.model is not None:
                 self._model = weakref.ref(trained.model)

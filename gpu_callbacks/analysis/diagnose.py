@@ -22,6 +22,7 @@ WORTH_A_NOTE = 1.1  # a plan that gains this much is shown even in a healthy rep
 BUSY_THREADS_PCT = 20  # other Python threads that compute this much slow the training thread down
 NEVER_THE_VERDICT = ("gpu.fp32", "gpu.unused", "memory.cached")
 _MODEL_IS_OFF = "Our model of this fit does not match its measured time, so no gain is predicted"
+_LIGHT_HAS_NO_GAINS = "A light fit names no line and predicts no gain. Run without light mode for those"
 _NOT_RECORDED = "this kind of file has no memory, clocks, other processes or frozen layers"
 _told: dict[str, str] = {}
 
@@ -37,7 +38,10 @@ def diagnose(run: RunData, number: int | None = None) -> Diagnosis:
     ignored = [one.id for one in everything[0] if one.severity == "problem" and matches(one.id, facts.ignore)]
     if ignored:  # it would say that the evidence names no cause
         findings = [one for one in findings if one.id != "gpu.underused"]
-    if plan and not fit.model_matches:
+    if facts.light:
+        findings, plan = [replace(one, speedup=None, speedup_limit=None) for one in findings], []
+        not_checked.append(NotChecked("gpudiag", _LIGHT_HAS_NO_GAINS))
+    elif plan and not fit.model_matches:
         findings, plan = [replace(one, speedup=None, speedup_limit=None) for one in findings], []
         not_checked.append(NotChecked("gpudiag", _MODEL_IS_OFF))
     leading = next((one.id for one in findings if _can_lead(one) and one.id not in small), None)

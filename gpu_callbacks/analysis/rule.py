@@ -19,6 +19,7 @@ USUAL_SHARE = 0.06
 BUSY_PCT = 70  # well-fed real jobs reach this and no more, between launches and copies
 IDLE_PCT = 50  # below this, "idle much of the time" is plainly true
 MAKE_ROOM = "Find it with nvidia-smi and stop it if it is yours, or pick a free card with CUDA_VISIBLE_DEVICES"
+LIGHT_FIT = "a light fit takes no stack samples"
 
 Rule = Callable[[Evidence], Offer | Finding | None]
 RULES: dict[Rule, tuple[str, ...]] = {}
@@ -77,8 +78,14 @@ def need_steps(fit: Evidence) -> None:
         raise Unknown(f"recording steps failed: {failure}" if failure else f"fewer than {ENOUGH_STEPS} steps ran")
 
 
+def need_a_full_fit(fit: Evidence) -> None:
+    if fit.facts.light:
+        raise Unknown(LIGHT_FIT)
+
+
 def need_stacks(fit: Evidence) -> None:
     need_steps(fit)
+    need_a_full_fit(fit)
     if not fit.facts.sites or "stack sampling" in fit.facts.faults:
         raise Unknown("there are no stack samples")
 

@@ -32,6 +32,8 @@ def unseen_work(fit: Fit, seconds: float) -> str | None:
 
 def how_to_see_more(fit: Fit, steps: int) -> str:
     """For idle time that the evidence gives to no cause."""
+    if fit.light:
+        return "Run without light mode, so that stack samples show what the loop does while the GPU is idle"
     if lack := what_a_trace_lacks(fit, steps):
         return f"{lack[1]}, since {lack[0]}"
     allocating_s = sum(site.idle_s or 0 for site in fit.sites if site.operation == "allocate")

@@ -85,6 +85,8 @@ def caveats(fit: Evidence, stage: str, setting: WorkerSetting | None) -> list[st
     if loader.num_workers and not setting and (prefetch := _prefetch_for_an_update(fit, (stage,), loader.num_workers)):
         call = fit.framework.loader_call({"prefetch_factor": prefetch})
         notes.append(f"Have the workers keep all {fit.facts.accumulation} batches of an update ready: {call}")
+    if setting and fit.facts.light:
+        notes.append("Workers take over only the dataset's work, and a light fit cannot tell that from a slow sampler")
     if setting and stage not in fit.facts.loaders:
         notes.append("The file does not describe the dataset: workers are safe only if it uses no GPU and no open file")
     return notes

@@ -60,6 +60,7 @@ class Monitor:
         self._settings, self._history, self._pid = settings, history, os.getpid()
         ignore = [*settings.ignore, "cpu"] if settings.on_cpu == "ignore" else list(settings.ignore)
         self.fit = Fit(len(history.recordings), source=source, callback=history.name, ignore=ignore, faults=faults)
+        self.fit.light = settings.light
         with contained(faults, "describing the machine"):
             self.fit.machine = describe_machine()
         self.recording = Recording(self.fit)

@@ -19,20 +19,23 @@ class Settings(NamedTuple):
     ignore: tuple[str, ...]
     interval: float | None
     on_stderr: bool = False  # under `gpudiag run`, standard output is the program's own
+    light: bool = False
 
     @property
     def stream(self) -> TextIO | None:
         return sys.stderr if self.on_stderr else None
 
 
-def checked(out: object, on_cpu: object, verbose: object, log: object, ignore: object, interval: object) -> Settings:
+def checked(
+    out: object, on_cpu: object, verbose: object, log: object, ignore: object, interval: object, light: object
+) -> Settings:
     if out is not None and not isinstance(out, str | os.PathLike):
         raise TypeError(f"out must be a path or None, not {out!r}")
     if out == "":
         raise ValueError("out must not be empty: leave it out to write no file")
     if on_cpu not in ("warn", "raise", "ignore"):
         raise ValueError(f"on_cpu must be 'warn', 'raise' or 'ignore', not {on_cpu!r}")
-    for name, value in (("verbose", verbose), ("log", log)):
+    for name, value in (("verbose", verbose), ("log", log), ("light", light)):
         if value not in (True, False):
             raise TypeError(f"{name} must be True or False, not {value!r}")
     if interval is not None and (isinstance(interval, bool) or not isinstance(interval, Real)):
@@ -41,7 +44,7 @@ def checked(out: object, on_cpu: object, verbose: object, log: object, ignore: o
     if seconds is not None and not 0 < seconds <= 3600:
         raise ValueError(f"interval must be above 0 and at most 3600 seconds, not {interval!r}")
     path = None if out is None else os.path.abspath(os.path.expanduser(os.fsdecode(out)))
-    return Settings(path, str(on_cpu), bool(verbose), bool(log), _finding_names(ignore), seconds)
+    return Settings(path, str(on_cpu), bool(verbose), bool(log), _finding_names(ignore), seconds, light=bool(light))
 
 
 def _finding_names(ignore: object) -> tuple[str, ...]:

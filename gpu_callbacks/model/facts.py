@@ -211,6 +211,7 @@ class Fit:
     wall_s: float | None = None
     trained_s: float | None = None  # when the framework's loop ended, if a teardown followed it
     finished: bool = False
+    light: bool = False  # recorded with light=True: no stack samples, in this process or in workers
     device: str | None = None
     gpu: int | None = None  # `Gpu.index` of that device
     planned_steps: int | None = None

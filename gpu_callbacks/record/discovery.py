@@ -24,13 +24,16 @@ class Trained(NamedTuple):
     has_optimizer: bool  # False where the weights are updated by hand, or by an optimiser that is not torch's
 
 
-def discover(tensors: Iterable[Any]) -> Trained:
-    """Of several models that these tensors depend on, the one with the most weights among them."""
+def discover(tensors: Iterable[Any], search_heap: bool) -> Trained:
+    """Of several models that these tensors depend on, the one with the most weights among them.
+
+    Without `search_heap`, only the device is found.
+    """
     given = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
     weights = _weights_behind(given)
     devices = [tensor.device for tensor in (*weights, *given)]
     device = next((str(one) for one in devices if one.type != "cpu"), "cpu" if devices else None)
-    found = _instances_of((torch.nn.Module, torch.optim.Optimizer))
+    found = _instances_of((torch.nn.Module, torch.optim.Optimizer)) if search_heap else []
     modules = [one for one in found if isinstance(one, torch.nn.Module)]
     groups = [group for one in found for group in vars(one).get("param_groups", ())]
     optimised = {id(weight) for group in groups for weight in group["params"]}

@@ -59,12 +59,14 @@ class Instruments:
         self._workers: Workers | None = None
         self._tickers: list[Ticker] = []
         self._rows_before_training = 0
-        with contained(self._fit.faults, "sampling in loader workers"):
-            self._workers = Workers(self._tally, stage or (lambda: timer.stage), user_file, self.stacks.restore)
+        if not self._fit.light:
+            with contained(self._fit.faults, "sampling in loader workers"):
+                self._workers = Workers(self._tally, stage or (lambda: timer.stage), user_file, self.stacks.restore)
 
     def start(self) -> None:
-        faults = self._fit.faults
-        self._tickers = [Ticker("sampling", faults, self._sample), Ticker("stack sampling", faults, self.stacks.tick)]
+        self._tickers = [Ticker("sampling", self._fit.faults, self._sample)]
+        if not self._fit.light:
+            self._tickers.append(Ticker("stack sampling", self._fit.faults, self.stacks.tick))
 
     def device_in_use(self) -> str | None:
         """The device on which this process holds tensors."""
@@ -169,6 +171,8 @@ class Instruments:
         mentions = ("autocast" in "".join(linecache.getlines(file)) for file in self._reader.user_files.copy())
         if self._reader.saw_autocast or any(mentions):
             fit.model.reduced_precision = True
+        elif fit.light and not fit.model.reduced_precision:
+            fit.model.reduced_precision = None  # only stack samples would show the user's own autocast
         for stage, loader in fit.loaders.items():
             loader.shutdown_s = round(loader.shutdown_s, 4)
             batches = self.timer.counts[stage] - (self._rows_before_training if stage == "valid" else 0)

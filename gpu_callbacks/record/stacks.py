@@ -60,15 +60,18 @@ class StackSampler:
 
     def note_training_loop(self) -> None:
         """Call it on the training thread, as a pass gives its first batch."""
-        self._reader.note_training_loop(stack_of(self._thread))
+        self._reader.note_training_loop(self._stack())
 
     def place(self) -> Place:
-        return self._reader.read(stack_of(self._thread))
+        return self._reader.read(self._stack())
 
     def fit_has_ended(self) -> bool:
         """Whether the framework's fit has left the training thread's stack."""
-        stack = stack_of(self._thread)
+        stack = self._stack()
         return bool(self._top and stack and not self._top.is_in(stack))
+
+    def _stack(self) -> list[Frame]:
+        return [] if self._recording.fit.light else stack_of(self._thread)
 
     def sites(self) -> list[Site]:
         return self._tally.sites(self._placed(*self._of_next_row))

@@ -15,6 +15,7 @@ from gpu_callbacks.analysis.rule import (
     costly,
     gpu_is_the_limit,
     need,
+    need_a_full_fit,
     need_gpu,
     need_idle_steps,
     need_steps,
@@ -168,6 +169,8 @@ def full_precision_on_tensor_cores(fit: Evidence) -> Offer | None:
     """Faster kernels help only where the GPU is the limit, now or once the plan is carried out."""
     util, card = need_util(fit), fit.facts.card
     need_steps(fit)
+    if fit.facts.model.reduced_precision is None:
+        need_a_full_fit(fit)
     reduced = need(fit.facts.model.reduced_precision, "the precision is unknown without the model")
     generation = int(need(card.capability, "the card's generation is unknown").split(".")[0])
     if reduced or generation < 7 or "GTX" in (card.name or ""):

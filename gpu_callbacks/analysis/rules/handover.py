@@ -13,6 +13,7 @@ from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.plan import SMALLEST_GAIN, Offer
 from gpu_callbacks.analysis.rule import (
     beyond_the_usual,
+    need_a_full_fit,
     need_gpu,
     need_idle_steps,
     need_steps,
@@ -35,8 +36,11 @@ def workers_restart_every_epoch(fit: Evidence) -> Offer | None:
     restarting = [
         stage for stage in STAGES if fit.loader(stage).num_workers and not fit.loader(stage).persistent_workers
     ]
+    if not restarting or fit.epochs < 2:
+        return None
+    need_a_full_fit(fit)
     charges = fit.idle.of(Activity.RESTART)
-    if not restarting or fit.epochs < 2 or not beyond_the_usual(fit, idle_s(charges)):
+    if not beyond_the_usual(fit, idle_s(charges)):
         return None
     # The first start of the training workers is start-up, but that of the validation workers is not.
     kept = fixes.together(

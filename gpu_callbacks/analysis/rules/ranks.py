@@ -13,7 +13,7 @@ from gpu_callbacks.analysis.calltree import locate, total
 from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, Charge, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.plan import Offer
-from gpu_callbacks.analysis.rule import RULES, Unknown, costly, need_steps, per_step_ms, rule
+from gpu_callbacks.analysis.rule import RULES, Unknown, costly, need_a_full_fit, need_steps, per_step_ms, rule
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import millis
 
@@ -116,6 +116,8 @@ def one_rank_is_slower(fit: Evidence) -> Offer | None:
     lag = _lag_in_own_work(fit)
     if lag is None and fit.facts.on_cuda and not fit.is_exact:
         lag = _lag_on_the_gpu(fit)
+    if lag is None:
+        need_a_full_fit(fit)
     return _straggler(fit, lag) if lag else None
 
 
