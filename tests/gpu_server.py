@@ -45,7 +45,7 @@ def preload():
         import_if_installed("fastai.callback.all", "fastai.vision.all")
     import_if_installed("lightning", "pytorch_lightning", "transformers.trainer", "torch.utils.tensorboard")
     import_if_installed("transformers.models.bert.modeling_bert")
-    import_if_installed("torch._dynamo", "fits", "helpers", "jobs", "gpu_callbacks.record.frames")
+    import_if_installed("torch._dynamo", "fits", "helpers", "jobs", "gpu_callbacks.record.tables")
     import_if_installed("gpu_callbacks.live.autosave", "gpu_callbacks.live.monitor", "gpu_callbacks.live.run")
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # set by importing Lightning
     gc.freeze()  # in a fork, a full collection copies the whole heap

@@ -23,9 +23,9 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 import gpu_callbacks
 from gpu_callbacks.model.facts import Loader
-from gpu_callbacks.record.datasets import Datasets
-from gpu_callbacks.record.image_headers import ImageClues
-from gpu_callbacks.record.reachable import MOST_OBJECTS, Walk
+from gpu_callbacks.record.data.datasets import Datasets
+from gpu_callbacks.record.data.image_headers import ImageClues
+from gpu_callbacks.record.data.reachable import MOST_OBJECTS, Walk
 
 device = "cuda"  # as a script has it, for its training loop
 

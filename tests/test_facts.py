@@ -16,9 +16,9 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, table
 from gpu_callbacks.model.visible import hides_every_gpu
-from gpu_callbacks.record.device import HostTimes, share_out
-from gpu_callbacks.record.host import free_shared_memory_mib
-from gpu_callbacks.record.objects import describe_loader
+from gpu_callbacks.record.clock.events import HostTimes, share_out
+from gpu_callbacks.record.data.objects import describe_loader
+from gpu_callbacks.record.host.resources import free_shared_memory_mib
 
 
 def facts(diag):

@@ -9,9 +9,15 @@ import pytest
 from fits import network, quiet
 from torch.utils.data import DataLoader
 
-from gpu_callbacks.record import gil
-from gpu_callbacks.record.gil import HURRIED_INTERVAL_S, HURRY_FOR_SAMPLES, MOST_SPINNING, PATIENT_INTERVAL_S, GilWait
-from gpu_callbacks.record.stacks import StackSampler
+from gpu_callbacks.record.stacks import gil
+from gpu_callbacks.record.stacks.gil import (
+    HURRIED_INTERVAL_S,
+    HURRY_FOR_SAMPLES,
+    MOST_SPINNING,
+    PATIENT_INTERVAL_S,
+    GilWait,
+)
+from gpu_callbacks.record.stacks.training import StackSampler
 
 PERIOD_S = 0.01
 TIMEOUTS_A_SECOND = 1 / PATIENT_INTERVAL_S

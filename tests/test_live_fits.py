@@ -56,7 +56,7 @@ def test_a_hook_on_autograds_thread_is_found_and_numpys_tolist_is_no_sync(gpu):
         import numpy as np
         import torch
 
-        from gpu_callbacks.record.gil import GilWait
+        from gpu_callbacks.record.stacks.gil import GilWait
 
         # On a slow machine the sampler loses the GIL during its bookkeeping, and the hook returns meanwhile.
         note = GilWait.note

@@ -8,7 +8,7 @@ from synthetic import report_of
 from gpu_callbacks.analysis.rules.cpu import why_no_gpu
 from gpu_callbacks.analysis.wheels import install_command
 from gpu_callbacks.model.facts import Cuda, Fit, Gpu, Loader, Machine, Site
-from gpu_callbacks.record import host
+from gpu_callbacks.record.host import resources
 
 VERSIONS = {"torch": "2.14.1", "torch_cuda": "13.0", "driver_cuda": "13.0"}
 ON_THE_BUS = {"nvidia_hardware": True, "error": "No CUDA GPUs are available"}
@@ -84,7 +84,7 @@ def write(root, files):
 def test_threads_of_one_core_are_recognised(tmp_path, monkeypatch, allowed, siblings, physical):
     monkeypatch.setattr("psutil.Process.cpu_affinity", lambda _: allowed, raising=False)
     write(tmp_path, {f"cpu{cpu}/topology/thread_siblings_list": text for cpu, text in enumerate(siblings)})
-    assert host.Cores(tmp_path).physical(tmp_path) == physical
+    assert resources.Cores(tmp_path).physical(tmp_path) == physical
 
 
 def computing_loader(cores, physical_cores, **settings):
@@ -113,17 +113,17 @@ def test_full_vcpus_are_named_with_their_cores():
     ids=["version-2", "version-1-on-a-cluster", "version-1-in-a-container"],
 )
 def test_a_cgroup_limits_the_memory(tmp_path, monkeypatch, own, folder, limit, in_use):
-    monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(resources, "OWN_CGROUPS", tmp_path / "own")
     stat = f"cache {2**30}\n{in_use} {20 * 2**20}"
     write(tmp_path, {"own": own, f"{folder}/{limit}": 100 * 2**20, f"{folder}/memory.stat": stat})
-    assert host.free_ram_mib(tmp_path) == 80
+    assert resources.free_ram_mib(tmp_path) == 80
 
 
 def test_a_quota_of_version_1_is_found_in_the_jobs_own_cgroup(tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(resources, "OWN_CGROUPS", tmp_path / "own")
     quota = {"cpu/cpu.cfs_quota_us": -1, "cpu/job/cpu.cfs_quota_us": 50000, "cpu/job/cpu.cfs_period_us": 100000}
     write(tmp_path, {"own": "2:cpu,cpuacct:/job", **quota})
-    assert host.Cores(tmp_path).count == 0.5
+    assert resources.Cores(tmp_path).count == 0.5
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import gpu_callbacks
 from gpu_callbacks.analysis.frameworks import FASTAI, PLAIN, framework_of
 from gpu_callbacks.model.facts import Fit, Loader, Machine, Model, Padding, Site
-from gpu_callbacks.record.padding import PaddingSampler
+from gpu_callbacks.record.data.padding import PaddingSampler
 
 LENGTHS = torch.tensor([2, 4, 6, 8])
 MASK = (torch.arange(20) < LENGTHS[:, None]).long()
@@ -80,7 +80,7 @@ def test_other_masks_give_no_finding(batch):
 
 def test_later_batches_are_sampled_and_each_stands_for_those_before_it(monkeypatch):
     clock = iter(range(10**6))
-    monkeypatch.setattr("gpu_callbacks.record.padding.perf_counter", lambda: next(clock))
+    monkeypatch.setattr("gpu_callbacks.record.data.padding.perf_counter", lambda: next(clock))
     sampler = PaddingSampler(fit := Fit())
     for index in range(4004):
         sampler.at_the_step([IDS, MASK] if index < 4 else [FULL, torch.ones_like(MASK)])

@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from gpu_callbacks.record.places import StackReader
-from gpu_callbacks.record.snapshot import stack_of, thread_ids
+from gpu_callbacks.record.stacks.frames import stack_of, thread_ids
+from gpu_callbacks.record.stacks.places import StackReader
 
 
 class Tensor:

@@ -33,9 +33,9 @@ from torchvision.transforms import v2
 from gpu_callbacks.analysis.remedies import remedy_for
 from gpu_callbacks.analysis.remedies.table import CODE_BY_FRAMEWORK, ROWS
 from gpu_callbacks.model.facts import Fit, Gpu, Loader
-from gpu_callbacks.record.places import StackReader
-from gpu_callbacks.record.snapshot import stack_of
-from gpu_callbacks.record.tally import make_site
+from gpu_callbacks.record.stacks.frames import stack_of
+from gpu_callbacks.record.stacks.places import StackReader
+from gpu_callbacks.record.stacks.tally import make_site
 
 TEXTS = ["the cat sat", "a dog", "the dog sat on a cat"]
 

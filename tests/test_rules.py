@@ -11,7 +11,7 @@ from gpu_callbacks.analysis.wheels import has_kernels, install_command
 from gpu_callbacks.model.facts import Cuda, Fit, Gpu, Loader, Machine, Site
 from gpu_callbacks.model.ids import FINDING_IDS
 from gpu_callbacks.model.tables import RunData
-from gpu_callbacks.record.host import Cores
+from gpu_callbacks.record.host.resources import Cores
 from gpu_callbacks.record.machine import has_nvidia_card
 from gpu_callbacks.render.report import report_on
 

@@ -2,12 +2,12 @@ import gc
 import sys
 import threading
 
-from gpu_callbacks.record.snapshot import Anchor, stack_of
+from gpu_callbacks.record.stacks.frames import Anchor, stack_of
 
 # A walk of these frames in Python crashes CPython 3.11 within a second.
 HOSTILE = """
 import gc, sys, threading, time
-from gpu_callbacks.record.snapshot import stack_of
+from gpu_callbacks.record.stacks.frames import stack_of
 
 main = threading.get_ident()
 gc.callbacks.append(lambda *_: threading.get_ident() == main or time.sleep(1e-4))

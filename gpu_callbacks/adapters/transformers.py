@@ -246,7 +246,7 @@ def _training_frame() -> FrameType:
 
 def _device_of(trainer: Any) -> str:
     """Parameters that DeepSpeed or FSDP keep on the CPU still train on the trainer's device."""
-    from gpu_callbacks.record.objects import device_of
+    from gpu_callbacks.record.data.objects import device_of
 
     if (device := device_of(trainer.model)) and device != "cpu":
         return device

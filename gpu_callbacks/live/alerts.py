@@ -43,7 +43,7 @@ class Alerts:
         """
         self.awaits_imports = False
         import_module("gpu_callbacks.analysis.diagnose")
-        import_module("gpu_callbacks.record.frames")
+        import_module("gpu_callbacks.record.tables")
         self._has_imports = True
 
     def tick(self) -> float:

@@ -39,7 +39,7 @@ class Autosave:
         self._writer, self._recording, self._facts = open_writer(Path(out)), recording, facts
         self._steps = self._samples = 0
         self._fit: Fit | None = None
-        import_module("gpu_callbacks.record.frames")  # now, since a worker forked during an import may hang
+        import_module("gpu_callbacks.record.tables")  # now, since a worker forked during an import may hang
         self._faults = recording.fit.faults
         self._ticker = Ticker(PART, self._faults, self._tick)
 

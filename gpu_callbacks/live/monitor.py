@@ -26,12 +26,12 @@ from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.errors import CPUFallbackError
 from gpu_callbacks.model.facts import NVML_LAG_S, Fit
 from gpu_callbacks.record.background import Ticker
+from gpu_callbacks.record.clock.steps import Pass
+from gpu_callbacks.record.data.objects import describe_model, device_of
 from gpu_callbacks.record.instruments import Instruments
 from gpu_callbacks.record.machine import describe_machine, probe_cuda
-from gpu_callbacks.record.objects import describe_model, device_of
 from gpu_callbacks.record.ranks import Exchange
 from gpu_callbacks.record.recording import Recording
-from gpu_callbacks.record.steps import Pass
 from gpu_callbacks.render.text import opening_text
 
 EXPORT_HINT = 'To keep this run: import gpu_callbacks; gpu_callbacks.last().to_csv("run.csv"), or .to_html("run.html")'

@@ -151,7 +151,7 @@ class Site:
     callers: list[Line] = field(default_factory=list)  # the user's further lines, innermost first
     above: list[str] = field(default_factory=list)  # library functions that led to the user's line, outermost first
     below: list[str] = field(default_factory=list)  # and those under it; all of them if there is no such line
-    call: str | None = None  # what the innermost frame was running: see record/bytecode.py
+    call: str | None = None  # what the innermost frame was running: see record/stacks/bytecode.py
     gpu_busy: bool | None = None  # whether the GPU had work queued
     blocked_pct: float | None = None  # of second looks, those that found the thread still in a call that frees the GIL
     held_pct: float | None = None  # of the time, that in single long calls that hold the GIL

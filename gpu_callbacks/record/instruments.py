@@ -17,18 +17,18 @@ import torch
 from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.facts import Failure, Fit, Gpu, Site
 from gpu_callbacks.record.background import Ticker
-from gpu_callbacks.record.datasets import IN_DOUBT, Datasets
-from gpu_callbacks.record.gpus import PATIENCE_S, GpuReader
-from gpu_callbacks.record.gradients import GradientClock
-from gpu_callbacks.record.host import Cores
-from gpu_callbacks.record.objects import batch_sizes_of, describe_loader, describe_model, running_workers
-from gpu_callbacks.record.places import StackReader, name_callbacks
+from gpu_callbacks.record.card.reader import PATIENCE_S, GpuReader
+from gpu_callbacks.record.clock.gradients import GradientClock
+from gpu_callbacks.record.clock.steps import Pass, StepTimer
+from gpu_callbacks.record.data.datasets import IN_DOUBT, Datasets
+from gpu_callbacks.record.data.objects import batch_sizes_of, describe_loader, describe_model, running_workers
+from gpu_callbacks.record.host.resources import Cores
 from gpu_callbacks.record.recording import Recording
-from gpu_callbacks.record.snapshot import Anchor
-from gpu_callbacks.record.stacks import StackSampler
-from gpu_callbacks.record.steps import Pass, StepTimer
-from gpu_callbacks.record.tally import Tally, make_site
-from gpu_callbacks.record.workers import Workers
+from gpu_callbacks.record.stacks.frames import Anchor
+from gpu_callbacks.record.stacks.places import StackReader, name_callbacks
+from gpu_callbacks.record.stacks.tally import Tally, make_site
+from gpu_callbacks.record.stacks.training import StackSampler
+from gpu_callbacks.record.stacks.workers import Workers
 
 SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.2, 0.7
 INTERVAL_PER_S = 1 / 25

@@ -14,8 +14,8 @@ from gpu_callbacks.analysis.wheels import BUILT_FOR_ONE_TORCH, RELEASED_WITH_TOR
 from gpu_callbacks.model.facts import Cuda, Gpu, Machine
 from gpu_callbacks.model.version import __version__
 from gpu_callbacks.record.background import Call
-from gpu_callbacks.record.host import Cores, free_ram_mib, free_shared_memory_mib
-from gpu_callbacks.record.nvml import Nvml
+from gpu_callbacks.record.card.nvml import Nvml
+from gpu_callbacks.record.host.resources import Cores, free_ram_mib, free_shared_memory_mib
 
 PROBE_TIMEOUT_S = 5.0
 _SERVICES = {  # Kaggle's image is built on Colab's, so it comes first

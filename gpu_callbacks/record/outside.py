@@ -11,8 +11,8 @@ import psutil
 from gpu_callbacks.model.facts import Command, Cuda, Failure, Fit
 from gpu_callbacks.model.visible import hides_every_gpu
 from gpu_callbacks.record.background import Call
+from gpu_callbacks.record.card.nvml import Card, Nvml, Reading
 from gpu_callbacks.record.machine import PROBE_TIMEOUT_S, describe_machine, has_nvidia_card
-from gpu_callbacks.record.nvml import Card, Nvml, Reading
 from gpu_callbacks.record.recording import Recording
 
 SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.2, 1.0

@@ -119,23 +119,23 @@ class Recording:
 
     def samples(self, start: int = 0) -> pd.DataFrame:
         from gpu_callbacks.model.tables import SAMPLE_COLUMNS
-        from gpu_callbacks.record.frames import as_frame
+        from gpu_callbacks.record.tables import as_frame
 
         return as_frame(SAMPLE_COLUMNS, self.sample_arrays(start))
 
     def steps(self, start: int = 0, stop: int | None = None) -> pd.DataFrame:
         from gpu_callbacks.model.tables import STEP_COLUMNS
-        from gpu_callbacks.record.frames import as_frame
+        from gpu_callbacks.record.tables import as_frame
 
         return as_frame(STEP_COLUMNS, self.step_arrays(start, stop))
 
     def sample_arrays(self, start: int = 0, stop: int | None = None) -> Arrays:
-        from gpu_callbacks.record.frames import sample_arrays
+        from gpu_callbacks.record.tables import sample_arrays
 
         return sample_arrays(self.fit, _columns(self.sample_rows, SAMPLE_FIELDS, start, stop))
 
     def step_arrays(self, start: int = 0, stop: int | None = None) -> Arrays:
-        from gpu_callbacks.record.frames import step_arrays
+        from gpu_callbacks.record.tables import step_arrays
 
         raw = _columns(self.step_rows, STEP_FIELDS, start, stop)
         count = len(raw["time_s"])

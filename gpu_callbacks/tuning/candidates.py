@@ -10,8 +10,8 @@ from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.workers import best_workers, obstacle, workers_that_fit
 from gpu_callbacks.analysis.workload import Workers, Workload
 from gpu_callbacks.model.tuning import PERMISSIONS, Change
-from gpu_callbacks.record import datasets
-from gpu_callbacks.record.objects import loaders_in
+from gpu_callbacks.record.data import datasets
+from gpu_callbacks.record.data.objects import loaders_in
 from gpu_callbacks.tuning.hazards import shared_generator
 from gpu_callbacks.tuning.jobs.base import Job
 from gpu_callbacks.tuning.loaders import is_fastais, length_of

@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
 
 from gpu_callbacks.model.errors import InputError
-from gpu_callbacks.record.objects import loaders_in
-from gpu_callbacks.record.reachable import Walk, fields_of, is_a
+from gpu_callbacks.record.data.objects import loaders_in
+from gpu_callbacks.record.data.reachable import Walk, fields_of, is_a
 from gpu_callbacks.tuning.loaders import is_fastais, length_of
 from gpu_callbacks.tuning.snapshot import GENERATORS, is_users_class
 

@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from gpu_callbacks.adapters.tracked import Tracked
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
-from gpu_callbacks.record.objects import describe_loader, loaders_in
-from gpu_callbacks.record.reachable import is_a
+from gpu_callbacks.record.data.objects import describe_loader, loaders_in
+from gpu_callbacks.record.data.reachable import is_a
 from gpu_callbacks.tuning.watchdog import Hung, Watchdog
 
 T = TypeVar("T")

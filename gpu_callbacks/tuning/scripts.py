@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from gpu_callbacks.model.facts import Loader
 from gpu_callbacks.model.tuning import Change
-from gpu_callbacks.record.batches import describe_batch
-from gpu_callbacks.record.objects import batch_sizes_of, describe_loader
+from gpu_callbacks.record.data.batches import describe_batch
+from gpu_callbacks.record.data.objects import batch_sizes_of, describe_loader
 from gpu_callbacks.tuning.batches import copied, moved
 from gpu_callbacks.tuning.jobs.base import Job
 from gpu_callbacks.tuning.loaders import TrialLoader, length_of

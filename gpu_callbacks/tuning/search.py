@@ -13,7 +13,7 @@ from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.fixes import RECEIVE_S
 from gpu_callbacks.model.facts import Model
 from gpu_callbacks.model.tuning import PERMISSIONS, Change
-from gpu_callbacks.record.objects import describe_loader, describe_model
+from gpu_callbacks.record.data.objects import describe_loader, describe_model
 from gpu_callbacks.tuning.candidates import Candidates
 from gpu_callbacks.tuning.jobs.base import BF16, FP16, TF32
 from gpu_callbacks.tuning.loaders import has_settings, length_of

@@ -25,9 +25,9 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.packages import package_of
 from gpu_callbacks.model.units import memory
-from gpu_callbacks.record.batches import MIB
-from gpu_callbacks.record.host import free_ram_mib
-from gpu_callbacks.record.reachable import Walk, is_a, is_installed
+from gpu_callbacks.record.data.batches import MIB
+from gpu_callbacks.record.data.reachable import Walk, is_a, is_installed
+from gpu_callbacks.record.host.resources import free_ram_mib
 from gpu_callbacks.tuning.batches import with_each_tensor
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)

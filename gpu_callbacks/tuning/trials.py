@@ -16,7 +16,7 @@ from gpu_callbacks.model.containment import one_line
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.tuning import OK, PERMISSIONS, Change, Kind
 from gpu_callbacks.model.units import duration
-from gpu_callbacks.record.objects import describe_loader
+from gpu_callbacks.record.data.objects import describe_loader
 from gpu_callbacks.tuning.feed import Feed, TrialOver
 from gpu_callbacks.tuning.jobs.base import Job, set_matmul_precision
 from gpu_callbacks.tuning.process import process_kept, uninterrupted

@@ -13,7 +13,7 @@ import torch
 from gpu_callbacks.adapters.unwatched import unwatched
 from gpu_callbacks.live import console
 from gpu_callbacks.model.tuning import Measured
-from gpu_callbacks.record.objects import loaders_in
+from gpu_callbacks.record.data.objects import loaders_in
 from gpu_callbacks.tuning import hazards
 from gpu_callbacks.tuning.arguments import checked_allow, checked_budget, job_of
 from gpu_callbacks.tuning.conclusion import conclude

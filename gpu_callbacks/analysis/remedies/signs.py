@@ -52,7 +52,7 @@ def under(*patterns: str) -> Sign:
 
 
 def called(*calls: str) -> Sign:
-    """The user's line was in one of these compiled calls or instructions, as `record/bytecode.py` names them."""
+    """The user's line was in one of these compiled calls or instructions, as `record/stacks/bytecode.py` names them."""
     return lambda site, _: not site.below and site.call in calls
 
 

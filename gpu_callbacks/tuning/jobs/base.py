@@ -9,7 +9,7 @@ import torch
 
 from gpu_callbacks.analysis.frameworks import Framework
 from gpu_callbacks.model.tuning import Change
-from gpu_callbacks.record.reachable import Walk, is_a
+from gpu_callbacks.record.data.reachable import Walk, is_a
 from gpu_callbacks.tuning.feed import Feed
 from gpu_callbacks.tuning.loaders import has_a_batch_size, with_settings
 

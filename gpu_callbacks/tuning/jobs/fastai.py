@@ -12,7 +12,7 @@ from gpu_callbacks.analysis.frameworks import FASTAI, PLAIN
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.packages import package_of
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
-from gpu_callbacks.record.objects import device_of
+from gpu_callbacks.record.data.objects import device_of
 from gpu_callbacks.tuning.feed import Feed
 from gpu_callbacks.tuning.hazards import DISTRIBUTED
 from gpu_callbacks.tuning.jobs.base import BF16, Job, set_matmul_precision

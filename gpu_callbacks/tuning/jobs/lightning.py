@@ -12,7 +12,7 @@ import torch
 from gpu_callbacks.analysis.frameworks import LIGHTNING
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.tuning import Change
-from gpu_callbacks.record.reachable import Walk
+from gpu_callbacks.record.data.reachable import Walk
 from gpu_callbacks.tuning.feed import Feed
 from gpu_callbacks.tuning.hazards import DISTRIBUTED
 from gpu_callbacks.tuning.jobs.base import Job, pause_finite_schedules, trained_objects_in

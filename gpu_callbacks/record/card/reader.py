@@ -9,7 +9,7 @@ from math import isnan
 
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.record.background import Call
-from gpu_callbacks.record.nvml import Card, Nvml, Reading
+from gpu_callbacks.record.card.nvml import Card, Nvml, Reading
 
 PATIENCE_S = 0.25
 PROCESSES_EVERY_S = 2.0  # the process list is NVML's slowest answer

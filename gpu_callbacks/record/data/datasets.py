@@ -14,9 +14,9 @@ from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.facts import Loader
 from gpu_callbacks.model.packages import package_of
 from gpu_callbacks.record.background import Call
-from gpu_callbacks.record.image_headers import ImageClues, is_an_image_name
-from gpu_callbacks.record.objects import loaders_in
-from gpu_callbacks.record.reachable import Walk, fields_of, is_a
+from gpu_callbacks.record.data.image_headers import ImageClues, is_an_image_name
+from gpu_callbacks.record.data.objects import loaders_in
+from gpu_callbacks.record.data.reachable import Walk, fields_of, is_a
 
 MOST_DATASETS = 8  # of a stage, since a loop may build a new one for each pass
 IN_DOUBT = "in doubt"  # in place of the stage of a pass that has not shown it yet

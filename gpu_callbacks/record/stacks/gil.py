@@ -13,7 +13,7 @@ import ctypes
 import sys
 import threading
 
-from gpu_callbacks.record.threads import cpu_seconds
+from gpu_callbacks.record.host.threads import cpu_seconds
 
 if sys.platform == "linux":
     import resource

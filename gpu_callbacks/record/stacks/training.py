@@ -9,15 +9,15 @@ from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpu_callbacks.model.facts import Site
-from gpu_callbacks.record.gil import LATE_S, GilWait, interval_is_a_samplers
-from gpu_callbacks.record.places import Place, StackReader
-from gpu_callbacks.record.probes import CallProbe, GpuQueue
 from gpu_callbacks.record.recording import STEP_FIELDS, Recording
-from gpu_callbacks.record.snapshot import Anchor, Frame, stack_of, thread_ids
-from gpu_callbacks.record.tally import Sighting, Tally, Total, Totals, add_to, make_site
+from gpu_callbacks.record.stacks.frames import Anchor, Frame, stack_of, thread_ids
+from gpu_callbacks.record.stacks.gil import LATE_S, GilWait, interval_is_a_samplers
+from gpu_callbacks.record.stacks.places import Place, StackReader
+from gpu_callbacks.record.stacks.probes import CallProbe, GpuQueue
+from gpu_callbacks.record.stacks.tally import Sighting, Tally, Total, Totals, add_to, make_site
 
 if TYPE_CHECKING:
-    from gpu_callbacks.record.steps import StepTimer
+    from gpu_callbacks.record.clock.steps import StepTimer
 
 # Samples are frequent in the first seconds of training, so that a short fit is understood, and then grow rare.
 SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.008, 0.4

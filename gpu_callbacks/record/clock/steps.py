@@ -10,12 +10,12 @@ from typing import Any
 
 from gpu_callbacks.model.containment import tell
 from gpu_callbacks.model.facts import Fit, Loader
-from gpu_callbacks.record.batches import BatchSizes, describe_batch
-from gpu_callbacks.record.device import SHORT_STEP_S, GpuClock, Memory, Peaks, allocator_mib
-from gpu_callbacks.record.padding import PaddingSampler
+from gpu_callbacks.record.clock.events import SHORT_STEP_S, GpuClock, Memory, Peaks, allocator_mib
+from gpu_callbacks.record.data.batches import BatchSizes, describe_batch
+from gpu_callbacks.record.data.padding import PaddingSampler
+from gpu_callbacks.record.host.schedstat import RunQueue
+from gpu_callbacks.record.host.threads import OtherThreads
 from gpu_callbacks.record.recording import GPU_TIMING, MOST_ROWS_IN_DOUBT, Recording
-from gpu_callbacks.record.schedstat import RunQueue
-from gpu_callbacks.record.threads import OtherThreads
 
 # Between readings of memory and of finished events. They cost more than all else here, so they grow rarer while the
 # allocated memory stays the same.

@@ -11,8 +11,8 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from gpu_callbacks.model.packages import FRAMEWORKS, only_passes_a_call_on, package_of
-from gpu_callbacks.record.bytecode import bytecode_of, line_at
-from gpu_callbacks.record.snapshot import Frame
+from gpu_callbacks.record.stacks.bytecode import bytecode_of, line_at
+from gpu_callbacks.record.stacks.frames import Frame
 
 MOST_LINES = 6  # of the user's, from the innermost
 INNERMOST_KEPT = 6  # library functions; beyond these, only where the stack enters and leaves each package

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.facts import Fit, Padding
-from gpu_callbacks.record.batches import tensors_in
+from gpu_callbacks.record.data.batches import tensors_in
 
 FIRST_BATCHES = 4  # are all read, so that a short fit has a sample
 REST_PER_READING = 1000  # after those, reading takes one part in this many of the time

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpu_callbacks.model.facts import Line, Site
-from gpu_callbacks.record.places import Place, UserLine
+from gpu_callbacks.record.stacks.places import Place, UserLine
 
 MOST_SITES = 120  # beyond the largest, a place keeps only its outline
 ENOUGH_LOOKS = 8  # at one call, to know whether it blocks

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from gpu_callbacks.model.facts import Loader, Model
-from gpu_callbacks.record.batches import BatchSizes
+from gpu_callbacks.record.data.batches import BatchSizes
 
 MOST_LOADERS = 8  # of a collection
 

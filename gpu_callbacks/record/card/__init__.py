@@ -1,0 +1,1 @@
+"""Read the GPU: NVML's figures and PyTorch's allocator."""

@@ -1,0 +1,1 @@
+"""Time each step, on the CPU's clock and on the GPU's."""

@@ -1,0 +1,1 @@
+"""Look at the user's model, loaders, datasets and batches, changing nothing."""

@@ -1,0 +1,1 @@
+"""Read the CPU's side: cores, RAM and threads."""

@@ -1,0 +1,1 @@
+"""Sample Python stacks, to find the lines on which time is spent."""
