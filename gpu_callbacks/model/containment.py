@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from gpu_callbacks.model.secrets import masked
+
+LONGEST_FAULT = 300  # characters: three lines of a report
+
 
 def log(message: str, error: BaseException | None = None) -> None:
     """Logged, since a warning can be made to raise."""
@@ -18,7 +22,7 @@ def log(message: str, error: BaseException | None = None) -> None:
 
 
 def one_line(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    return masked(" ".join(f"{type(error).__name__}: {error}".split()))[:LONGEST_FAULT]
 
 
 def tell(faults: dict[str, str], part: str, error: BaseException) -> None:

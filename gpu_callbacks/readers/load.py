@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -10,6 +11,7 @@ import pandas as pd
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.tables import RunData
+from gpu_callbacks.readers.masking import masked_facts
 from gpu_callbacks.readers.smi import lacks_header, read_smi, smi_layout
 from gpu_callbacks.readers.smi_tables import read_tables
 from gpu_callbacks.readers.traces.file import holds_json
@@ -31,7 +33,11 @@ def read(path: str | os.PathLike[str]) -> RunData:
     """A run folder or its run.json, a flat CSV, traces, or a GPU log. Raises InputError for anything else."""
     if not os.fspath(path) or "\0" in os.fspath(path):
         raise InputError(f"{os.fspath(path)!r} is not a path")
-    source = Path(os.path.expanduser(path))
+    run = _read_any(Path(os.path.expanduser(path)))
+    return replace(run, fits=[masked_facts(fit) for fit in run.fits])
+
+
+def _read_any(source: Path) -> RunData:
     try:
         if source.is_dir():
             return _read_folder(source)

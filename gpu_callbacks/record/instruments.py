@@ -16,6 +16,7 @@ import torch
 
 from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.facts import Failure, Fit, Gpu, Site
+from gpu_callbacks.model.secrets import masked
 from gpu_callbacks.record.background import Ticker
 from gpu_callbacks.record.card.reader import PATIENCE_S, GpuReader
 from gpu_callbacks.record.clock.gradients import GradientClock
@@ -193,7 +194,7 @@ class Instruments:
                 self.timer.read_gpu(last=True)
             if error is not None:
                 allocated, reserved = (None if isnan(mib) else round(mib, 1) for mib in self.timer.memory[:2])
-                message = " ".join(str(error).split())[:1000]
+                message = masked(" ".join(str(error).split()))[:1000]
                 self._fit.failure = Failure(type(error).__name__, message, self.timer.stage, allocated, reserved)
             if self._tickers and all([ticker.stop(2 * PATIENCE_S) for ticker in self._tickers]):  # noqa: C419
                 with contained(self._fit.faults, "sampling"):

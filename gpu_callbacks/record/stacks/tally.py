@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpu_callbacks.model.facts import Line, Site
+from gpu_callbacks.model.secrets import masked_code
 from gpu_callbacks.record.stacks.places import Place, UserLine
 
 MOST_SITES = 120  # beyond the largest, a place keeps only its outline
@@ -120,7 +121,7 @@ def make_site(stage: str, phase: str, place: Place) -> Site:
 
 
 def _line(line: UserLine) -> Line:
-    source = linecache.getline(line.file, line.line).strip()[:200]
+    source = masked_code(linecache.getline(line.file, line.line).strip())[:200]
     return Line(_shown(line.file), line.line, line.function, source or None, line.loop_over)
 
 
