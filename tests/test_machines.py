@@ -6,8 +6,8 @@ from helpers import finding, ids, problems
 from synthetic import report_of
 
 from gpu_callbacks.analysis.rules.cpu import why_no_gpu
-from gpu_callbacks.analysis.wheels import install_command
-from gpu_callbacks.model.facts import Cuda, Fit, Gpu, Loader, Machine, Site
+from gpu_callbacks.analysis.wheels import has_kernels, install_command
+from gpu_callbacks.model.facts import Cuda, Failure, Fit, Gpu, Loader, Machine, Site
 from gpu_callbacks.record.host import resources
 
 VERSIONS = {"torch": "2.14.1", "torch_cuda": "13.0", "driver_cuda": "13.0"}
@@ -249,3 +249,48 @@ def test_keeping_workers_that_restart_comes_with_its_catch():
     columns |= {"data_ms": wait_ms, "gap_ms": wait_ms}
     report = report_of(data_ms=25, columns=columns, loader=Loader(2, 32, worker_start_ms=500))
     assert "between epochs" in finding(report, "data.worker-restart").fix
+
+
+@pytest.mark.parametrize(("version", "kept"), [("4.53.3", False), ("4.54.1", False), ("4.55.0", True)])
+def test_workers_are_not_kept_where_transformers_leaks_them(version, kept):
+    trainer = {"source": "transformers", "machine": Machine(cores=8, versions={"transformers": version})}
+    columns = {"epoch": np.arange(200) // 20, "batch": np.arange(200) % 20}
+    none_yet = report_of(data_ms=100, columns=columns, **trainer).findings[0]
+    wait_ms = np.where(np.arange(200) % 20, 0, 500)
+    columns |= {"time_s": (wait_ms + 20).cumsum() / 1000, "data_ms": wait_ms, "gap_ms": wait_ms}
+    restarts = report_of(data_ms=25, columns=columns, loader=Loader(2, 32, worker_start_ms=500), **trainer)
+    assert none_yet.change["num_workers"] > 0
+    for found in (none_yet, finding(restarts, "data.worker-restart")):
+        assert ("persistent_workers" in found.change) == ("persistent_workers=True" in found.fix) == kept
+
+
+@pytest.mark.parametrize(
+    ("machine", "setting"),
+    [
+        (Machine(system="Linux"), "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"),
+        (Machine(system="Linux", wsl=True), "export PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128"),
+        (Machine(system="Windows"), '$env:PYTORCH_CUDA_ALLOC_CONF="max_split_size_mb:128"'),
+    ],
+)
+def test_expandable_segments_are_advised_only_where_they_work(machine, setting):
+    message = "CUDA out of memory. Tried to allocate 2.00 GiB. 3.00 GiB is reserved by PyTorch but unallocated"
+    report = report_of(machine=machine, failure=Failure("OutOfMemoryError", message))
+    assert finding(report, "memory.oom").fix.endswith(setting)
+
+
+@pytest.mark.parametrize(
+    ("arch", "capability", "torch_cuda", "runs"),
+    [
+        ("sm_80", "8.7", "13.0", False),
+        ("sm_80", "8.7", "13.2", True),
+        ("sm_87", "8.7", "12.6", True),
+        ("sm_87", "8.9", "13.2", False),
+        ("compute_80", "8.7", "12.6", True),
+        ("sm_50", "5.3", "10.2", False),
+        ("sm_100", "10.1", "12.8", False),
+        ("sm_110", "10.1", "13.0", True),
+    ],
+)
+def test_a_jetson_runs_only_its_own_code_and_is_sent_to_its_own_build(arch, capability, torch_cuda, runs):
+    assert has_kernels([arch], capability, torch_cuda) == runs
+    assert ("JetPack" in install_command(Machine(), capability)) == (capability in ("8.7", "5.3"))

@@ -82,6 +82,9 @@ def names(work, where):
     return [remedy.name for remedy in named(recorded(work), where)]
 
 
+MASK_MODES = ("L", "P", "RGB")
+
+
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     import transformers
@@ -93,6 +96,9 @@ def files(tmp_path_factory):
     (folder / "photos/cats").mkdir(parents=True)
     photo = Image.radial_gradient("L").convert("RGB").resize((80, 60))
     photo.save(folder / "photos/cats/0.JPG")
+    classes = Image.fromarray((np.indices((60, 80)).sum(axis=0) // 7 % 3 * 100).astype(np.uint8))
+    for mode in MASK_MODES:
+        classes.convert(mode).save(folder / f"photos/{mode}.png")
     soundfile.write(folder / "clip.flac", np.sin(np.arange(800) / 9), 8000)
     table = pd.DataFrame({"name": list("abab"), "label": [0, 1, 2, 0], "size": [0.5, 1.5, 2.5, 3.5]})
     table.to_csv(folder / "table.csv", index=False)
@@ -565,6 +571,9 @@ def _(paste, files):
     slow, small = transforms.Resize(30)(Image.open(files.jpeg)), Image.open(files.folder / "photos-small/cats/0.JPG")
     same(np.array(small, float), np.array(slow, float), atol=8, rtol=0)
     assert Image.open(files.jpeg).size == (80, 60)
+    for mode in MASK_MODES:
+        mask, shrunk = (Image.open(files.folder / name / f"{mode}.png") for name in ("photos", "photos-small"))
+        assert shrunk.size == small.size and set(np.unique(shrunk)) == set(np.unique(mask))
 
 
 @checks("image-decoding")

@@ -212,7 +212,7 @@ def test_a_notebook_gets_its_own_pip_and_a_card_beyond_help_no_command():
     [(["sm_86"], "8.9", True), (["sm_86"], "8.0", False), (["sm_90a"], "12.0", False), (["compute_90"], "12.0", True)],
 )
 def test_which_cards_a_build_runs_on(arch_list, capability, runs):
-    assert has_kernels(arch_list, capability) == runs
+    assert has_kernels(arch_list, capability, "13.0") == runs
 
 
 @pytest.mark.parametrize(

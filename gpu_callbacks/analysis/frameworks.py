@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from packaging.version import InvalidVersion, Version
-
+from gpu_callbacks.analysis.wheels import is_older
 from gpu_callbacks.model.facts import Fit
 
 _PAD_TO_LONGEST = "Pad each batch only to its longest sample: tokenise without padding"
@@ -29,7 +28,7 @@ class Framework:
     only_checks_the_machine: bool = False
     never_shows: tuple[str, ...] = ()  # findings, or their families
     package: str = ""  # to import from
-    keeps_workers: bool = True  # persistent_workers works
+    why_no_persistent_workers: str = ""  # empty where persistent_workers works
     one_call_makes_both_loaders: bool = False
     one_batch_size_for_both: bool = False
     gpus_per_batch: int = 1  # its setting of the batch size is for each of these
@@ -69,6 +68,10 @@ class Framework:
     )
     groups_across_ranks: bool = False  # `length_grouping` still gives each rank its own samples
 
+    @property
+    def keeps_workers(self) -> bool:
+        return not self.why_no_persistent_workers
+
     def spelled(self, change: Mapping[str, Any]) -> str:
         if "batch_size" in change:
             change = {**change, "batch_size": max(1, change["batch_size"] // self.gpus_per_batch)}
@@ -81,7 +84,9 @@ class Framework:
 PLAIN = Framework(name="loop", tune_arguments="step, loader, restore=[model, optimizer]")
 FASTAI = Framework(
     name="fastai",
-    keeps_workers=False,
+    why_no_persistent_workers=(
+        "fastai cannot keep its workers. Make epochs longer and fewer, or workers cheaper to start"
+    ),
     one_call_makes_both_loaders=True,
     one_batch_size_for_both=True,
     no_workers_on=("Darwin",),
@@ -235,6 +240,9 @@ TRANSFORMERS = Framework(
     groups_across_ranks=True,
 )
 _GROUPING_BEFORE_TRANSFORMERS_5_2 = f"{_GROUP_BY_LENGTH}\nTrainingArguments(..., group_by_length=True)"
+_LEAK_BEFORE_TRANSFORMERS_4_55 = (  # huggingface/transformers#28469
+    "Upgrade transformers to 4.55 or newer before you make workers persistent: yours leaks them at each evaluation"
+)
 UNKNOWN = Framework(several_gpus="Use the framework's data parallelism, or rent fewer GPUs")
 SEEN_FROM_OUTSIDE = replace(
     UNKNOWN,
@@ -256,8 +264,8 @@ _BY_SOURCE = {
 
 def framework_of(fit: Fit) -> Framework:
     framework = _BY_SOURCE.get(fit.framework or fit.source, UNKNOWN)
-    if framework is TRANSFORMERS and _is_older(fit.machine.versions.get("transformers", ""), "5.2"):
-        framework = replace(framework, length_grouping=_GROUPING_BEFORE_TRANSFORMERS_5_2)
+    if framework is TRANSFORMERS:
+        framework = transformers_at(fit.machine.versions.get("transformers", ""))
     if fit.gpus_per_batch > 1:
         framework = replace(framework, gpus_per_batch=fit.gpus_per_batch)
     # A Trainer refuses the callbacks of the other Lightning package.
@@ -266,8 +274,10 @@ def framework_of(fit: Fit) -> Framework:
     return framework
 
 
-def _is_older(version: str, release: str) -> bool:
-    try:
-        return Version(version) < Version(release)
-    except InvalidVersion:
-        return False
+def transformers_at(version: str) -> Framework:
+    framework = TRANSFORMERS
+    if is_older(version, "5.2"):
+        framework = replace(framework, length_grouping=_GROUPING_BEFORE_TRANSFORMERS_5_2)
+    if is_older(version, "4.55"):
+        framework = replace(framework, why_no_persistent_workers=_LEAK_BEFORE_TRANSFORMERS_4_55)
+    return framework

@@ -25,6 +25,10 @@ BUILDS = {
 }
 RELEASED_WITH_TORCH = ("torchvision", "torchaudio")  # so each of its indexes has them
 BUILT_FOR_ONE_TORCH = ("torchcodec", "torchao", "xformers", "flash-attn")
+# Compute capabilities, without the dot. CUDA 13 renamed Thor's from 10.1 to 11.0.
+JETSON_NANO, JETSON_TX2, JETSON_XAVIER, JETSON_ORIN, JETSON_THOR = 53, 62, 72, 87, (101, 110)
+JETSONS = (JETSON_NANO, JETSON_TX2, JETSON_XAVIER, JETSON_ORIN)
+JETSON_BUILDS = "https://docs.nvidia.com/deeplearning/frameworks/install-pytorch-jetson-platform/"
 PICKER = "https://pytorch.org/get-started/locally/"
 
 
@@ -36,11 +40,31 @@ def _number(capability: str) -> int:
     return int(capability.replace(".", ""))
 
 
-def has_kernels(arch_list: list[str], capability: str) -> bool:
-    """Binary code runs on later cards of its own generation, and PTX on any later card."""
+def has_kernels(arch_list: list[str], capability: str, torch_cuda: str | None) -> bool:
+    """PTX, listed as `compute_80`, runs on any later card. Binary code is listed as `sm_80`."""
     card = _number(capability)
     built = [(found[1], int(found[2])) for arch in arch_list if (found := re.match(r"(sm|compute)_(\d+)", arch))]
-    return not built or any(arch <= card and (kind == "compute" or arch // 10 == card // 10) for kind, arch in built)
+    return not built or any(
+        arch <= card if kind == "compute" else _binary_runs(arch, card, torch_cuda or "") for kind, arch in built
+    )
+
+
+def _binary_runs(arch: int, card: int, torch_cuda: str) -> bool:
+    """It runs on later cards of its own generation, except that Jetson boards have code of their own."""
+    if arch in JETSON_THOR or card in JETSON_THOR:
+        return arch in JETSON_THOR and card in JETSON_THOR
+    takes_common_code = card in (JETSON_XAVIER, JETSON_ORIN) and not is_older(torch_cuda, "13.2")
+    if arch in JETSONS or (card in JETSONS and not takes_common_code):
+        return arch == card
+    return arch <= card and arch // 10 == card // 10
+
+
+def is_older(version: str, release: str) -> bool:
+    """False for a version that is not known."""
+    try:
+        return Version(version) < Version(release)
+    except InvalidVersion:
+        return False
 
 
 def _suits(build: int, driver_cuda: int | None, capability: str | None) -> bool:
@@ -50,6 +74,8 @@ def _suits(build: int, driver_cuda: int | None, capability: str | None) -> bool:
 
 def install_command(machine: Machine, capability: str | None, any_driver: bool = False) -> str | None:
     """For this interpreter, keeping its version of torch if a build of that version suits."""
+    if capability and _number(capability) in JETSONS:
+        return f"Install NVIDIA's build of PyTorch for your version of JetPack: {JETSON_BUILDS}"
     try:
         installed = Version(machine.versions.get("torch", "0"))
     except InvalidVersion:

@@ -33,7 +33,9 @@ def _plainly_works(fit: Fit) -> bool:
     cuda = fit.cuda
     if cuda is None or fit.device == "cpu" or not (cuda.device_count or cuda.other_gpu):
         return False
-    return cuda.capability is None or has_kernels(cuda.arch_list, cuda.capability)
+    return cuda.capability is None or has_kernels(
+        cuda.arch_list, cuda.capability, fit.machine.versions.get("torch_cuda")
+    )
 
 
 def warn(message: str, stream: TextIO | None = None) -> None:

@@ -73,7 +73,7 @@ def probe_cuda(machine: Machine, device: str | None, asked_before: bool = False)
     on_cuda = (device or "").startswith("cuda")
     if on_cuda and torch.cuda.is_initialized():
         _ask_torch(cuda, device)
-        if cuda.capability is None or has_kernels(cuda.arch_list, cuda.capability):
+        if cuda.capability is None or has_kernels(cuda.arch_list, cuda.capability, torch.version.cuda):
             return cuda
     cuda.nvml_error, versions, machine.gpus = Call(_ask_nvml).result(PROBE_TIMEOUT_S) or ("timeout", {}, [])
     machine.versions |= versions | _installed_companions(imported=machine.versions)

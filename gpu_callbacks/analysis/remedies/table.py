@@ -203,7 +203,8 @@ ROWS = [
             "from PIL import Image, ImageOps",
             'for path in pathlib.Path(shutil.copytree(folder, f"{pathlib.Path(folder)}-small")).rglob("*"):',
             '    if path.suffix.lower() in (".jpg", ".jpeg", ".png") and min((image := Image.open(path)).size) > size:',
-            "        ImageOps.cover(image, (size, size)).save(path, quality=95, exif=image.getexif())",
+            '        method = Image.NEAREST if image.format == "PNG" else Image.BICUBIC  # for masks',
+            "        ImageOps.cover(image, (size, size), method).save(path, quality=95, exif=image.getexif())",
         ],
     ),
     Row(

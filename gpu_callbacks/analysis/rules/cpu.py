@@ -263,7 +263,7 @@ def _no_gpu(fit: Fit, cuda: Cuda) -> Finding:
 
 
 def _unsupported(fit: Fit, cuda: Cuda) -> Finding | None:
-    if cuda.capability is None or has_kernels(cuda.arch_list, cuda.capability):
+    if cuda.capability is None or has_kernels(cuda.arch_list, cuda.capability, fit.machine.versions.get("torch_cuda")):
         return None
     return Finding(
         "cpu.unsupported-gpu",

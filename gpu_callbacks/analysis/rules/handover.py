@@ -53,7 +53,7 @@ def workers_restart_every_epoch(fit: Evidence) -> Offer | None:
         advice += f"\n{STALE_DATASET}"
     else:
         change = {}
-        advice = "The framework cannot keep its workers. Make epochs longer and fewer, or workers cheaper to start"
+        advice = fit.framework.why_no_persistent_workers
         if fit.workload.speedup(fixes.without_workers()) >= max(1.1, fit.workload.speedup(kept) ** 0.5):
             change, kept = {"num_workers": 0}, fixes.without_workers()
             advice = fit.framework.loader_call(change)

@@ -10,6 +10,7 @@ import numpy as np
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.rule import IDLE_PCT, MAKE_ROOM, Unknown, need, need_gpu, need_steps, need_util, rule
 from gpu_callbacks.analysis.timeline import known
+from gpu_callbacks.model.facts import Machine
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import memory
 
@@ -118,9 +119,7 @@ def why_memory_ran_out(fit: Evidence) -> Finding | None:
         fix = MAKE_ROOM
     elif wanted and scattered >= max(short_by, LARGE_SHARE * total):
         cause, why = "fragmentation", f"{memory(scattered)} is free in PyTorch's cache, but in pieces too small"
-        fix = "Before starting Python: export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
-        if fit.facts.machine.system == "Windows":  # which has no expandable segments
-            fix = 'Before starting Python: $env:PYTORCH_CUDA_ALLOC_CONF="max_split_size_mb:128"'
+        fix = f"Before starting Python: {_against_fragmentation(fit.facts.machine)}"
     elif failure.stage == "valid":
         cause, why = "validation", "it happened in validation"
         fix = "Validate under torch.no_grad(), keep no outputs on the GPU, and use smaller validation batches"
@@ -143,6 +142,13 @@ def why_memory_ran_out(fit: Evidence) -> Finding | None:
     return Finding(
         "memory.oom", "The GPU ran out of memory", f"{asked}, and {why}.", fix, evidence=evidence, change=change
     )
+
+
+def _against_fragmentation(machine: Machine) -> str:
+    """Windows has no expandable segments, and under WSL2 they fail on some cards (pytorch#192330)."""
+    if machine.system == "Windows":
+        return '$env:PYTORCH_CUDA_ALLOC_CONF="max_split_size_mb:128"'
+    return f"export PYTORCH_CUDA_ALLOC_CONF={'max_split_size_mb:128' if machine.wsl else 'expandable_segments:True'}"
 
 
 def _smaller_batch(size: int, wanted_mib: float | None, room_mib: float) -> int:

@@ -77,7 +77,7 @@ class FastaiJob(Job):
             self._learn.model.compile()
 
 
-_AROUND_TORCH_LOADERS = replace(FASTAI, keeps_workers=True, loader=PLAIN.loader, setting_names={})
+_AROUND_TORCH_LOADERS = replace(FASTAI, why_no_persistent_workers="", loader=PLAIN.loader, setting_names={})
 
 
 def _fit_device(learn: Any) -> Any:

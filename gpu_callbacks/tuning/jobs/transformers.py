@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from importlib.metadata import version
 from typing import Any
 
 import torch
 
-from gpu_callbacks.analysis.frameworks import TRANSFORMERS
+from gpu_callbacks.analysis.frameworks import transformers_at
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
 from gpu_callbacks.tuning.feed import Feed
@@ -17,10 +18,10 @@ from gpu_callbacks.tuning.jobs.base import BF16, Job, pause_finite_schedules, se
 class TransformersJob(Job):
     source = "transformers"
     can_apply = True
-    framework = TRANSFORMERS
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, args = trainer, trainer.args
+        self.framework = transformers_at(version("transformers"))
         if args.world_size > 1 or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
             raise InputError(DISTRIBUTED)
         if trainer.train_dataset is None:
