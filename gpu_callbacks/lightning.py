@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from gpu_callbacks.adapters import callback
-from gpu_callbacks.adapters.lightning import LIGHTNINGS
+from gpu_callbacks.adapters.frameworks.lightning import LIGHTNINGS
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback

@@ -169,7 +169,7 @@ def for_ever(loader):
     ],
 )
 def test_two_loaders_side_by_side_make_one_step(pairs, steps, monkeypatch):
-    monkeypatch.setattr("gpu_callbacks.adapters.passes.SAME_STEP_S", 10)  # so that a busy machine changes nothing
+    monkeypatch.setattr("gpu_callbacks.adapters.loops.passes.SAME_STEP_S", 10)  # so that a busy machine changes nothing
     with quiet() as diag:
         tracked = weights_after(pairs, diag)
     assert tracked == weights_after(pairs, None)

@@ -13,7 +13,7 @@ from synthetic import report_of
 
 import gpu_callbacks
 from gpu_callbacks import CPUFallbackError, CPUFallbackWarning, GPUDiag
-from gpu_callbacks.adapters.transformers import TransformersAdapter
+from gpu_callbacks.adapters.frameworks.transformers import TransformersAdapter
 from gpu_callbacks.model.facts import Failure, Loader, Site
 
 transformers = pytest.importorskip("transformers")
@@ -86,7 +86,7 @@ def test_the_cpu_check_comes_before_the_first_batch(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("log", [True, False])
 def test_figures_reach_reporters_that_come_before_us_only_if_asked(log, tmp_path, monkeypatch):
-    monkeypatch.setattr("gpu_callbacks.adapters.transformers.LOG_AT_MOST_EVERY_S", 0)
+    monkeypatch.setattr("gpu_callbacks.adapters.frameworks.transformers.LOG_AT_MOST_EVERY_S", 0)
     monkeypatch.setattr("gpu_callbacks.live.monitor.Monitor.figures", lambda *_: {"cpu_pct": 12.34})
     seen = []
 

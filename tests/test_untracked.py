@@ -255,7 +255,7 @@ def assert_same(one, other):
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 def test_the_passes_are_found_and_training_is_unchanged(program, monkeypatch):
     side_by_side = program in (two_loaders, iterators_that_start_again)  # however busy the machine is
-    monkeypatch.setattr("gpu_callbacks.adapters.passes.SAME_STEP_S", 10 if side_by_side else 0)
+    monkeypatch.setattr("gpu_callbacks.adapters.loops.passes.SAME_STEP_S", 10 if side_by_side else 0)
     diag = quiet(verbose=False)
     program(alone := Training())
     expected = state_of(alone.net)

@@ -12,11 +12,11 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from gpu_callbacks.adapters.base import Adapter
-from gpu_callbacks.adapters.fastai import FastaiAdapter
-from gpu_callbacks.adapters.lightning import LENT_BY_TRAINER, LIGHTNINGS, LightningAdapter, chose_accelerator
-from gpu_callbacks.adapters.loop import LoopAdapter
-from gpu_callbacks.adapters.strangers import STRANGERS_HOOKS, StrangerAdapter
-from gpu_callbacks.adapters.transformers import CALLBACK_MODULE, TransformersAdapter
+from gpu_callbacks.adapters.frameworks.fastai import FastaiAdapter
+from gpu_callbacks.adapters.frameworks.lightning import LENT_BY_TRAINER, LIGHTNINGS, LightningAdapter, chose_accelerator
+from gpu_callbacks.adapters.frameworks.transformers import CALLBACK_MODULE, TransformersAdapter
+from gpu_callbacks.adapters.frameworks.unsupported import UNSUPPORTED_HOOKS, UnsupportedAdapter
+from gpu_callbacks.adapters.loops.loop import LoopAdapter
 from gpu_callbacks.adapters.uncompiled import hide_from_compiler, uncompiled
 from gpu_callbacks.live.history import History
 from gpu_callbacks.live.settings import checked
@@ -35,7 +35,7 @@ ADAPTERS: tuple[type[Adapter], ...] = (
     LightningAdapter,
     TransformersAdapter,
     LoopAdapter,
-    StrangerAdapter,
+    UnsupportedAdapter,
 )
 Self = TypeVar("Self", bound="GPUDiag")
 Batches = TypeVar("Batches", bound=Iterable[Any])
@@ -165,7 +165,7 @@ class GPUDiag:
 
     def __call__(self, event: object = None, *others: object) -> bool | None:
         if not isinstance(event, str):
-            return self._adapter(StrangerAdapter).on_call(event)
+            return self._adapter(UnsupportedAdapter).on_call(event)
         if event in FastaiAdapter.events:
             self._adapter(FastaiAdapter).on_event(event)
         return None
@@ -222,7 +222,7 @@ def _passing_on(name: str) -> Callable[..., Any]:
             if (adapter := self._adapters[kind]).serves(first_argument):
                 return getattr(adapter, name)(*args, **kwargs)
         if not any(adapter.serves(first_argument) for adapter in self._adapters.values()):
-            self._adapter(StrangerAdapter).on_hook()
+            self._adapter(UnsupportedAdapter).on_hook()
         elif inherited := getattr(super(GPUDiag, self), name, None):  # a subclass may have further bases
             return inherited(*args, **kwargs)
         return None
@@ -231,7 +231,7 @@ def _passing_on(name: str) -> Callable[..., Any]:
     return hook
 
 
-for _name in {*STRANGERS_HOOKS, *(name for kind in ADAPTERS for name in kind.hooks)}:
+for _name in {*UNSUPPORTED_HOOKS, *(name for kind in ADAPTERS for name in kind.hooks)}:
     setattr(GPUDiag, _name, _passing_on(_name))
 
 

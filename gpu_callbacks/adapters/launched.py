@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpu_callbacks.adapters.callback import GPUDiag
 from gpu_callbacks.adapters.imports import ImportWatch
-from gpu_callbacks.adapters.loop import LoopAdapter
+from gpu_callbacks.adapters.loops.loop import LoopAdapter
 from gpu_callbacks.live.launch import PYTHON, TORCH, Launch
 
 _kept_alive: list[GPUDiag] = []

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gpu_callbacks.adapters.lightning import LIGHTNINGS
+from gpu_callbacks.adapters.frameworks.lightning import LIGHTNINGS
 from gpu_callbacks.model.packages import package_of
 from gpu_callbacks.model.tuning import PERMISSIONS
 from gpu_callbacks.tuning.jobs.base import Job

@@ -14,9 +14,9 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from gpu_callbacks.adapters.base import STEPS, guarded
-from gpu_callbacks.adapters.passes import Iteration, PassAdapter, Watcher, loaders_of
+from gpu_callbacks.adapters.loops.passes import Iteration, PassAdapter, Watcher, loaders_of
+from gpu_callbacks.adapters.loops.updates import Updates
 from gpu_callbacks.adapters.tracked import stand_in
-from gpu_callbacks.adapters.updates import Updates
 
 if TYPE_CHECKING:
     from gpu_callbacks.live.monitor import Monitor

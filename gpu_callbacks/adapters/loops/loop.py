@@ -8,10 +8,10 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from gpu_callbacks.adapters.base import STEPS, guarded
-from gpu_callbacks.adapters.passes import Iteration, PassAdapter, Watcher, loaders_of, user_frame
+from gpu_callbacks.adapters.loops.passes import Iteration, PassAdapter, Watcher, loaders_of, user_frame
+from gpu_callbacks.adapters.loops.untracked import UntrackedAdapter
 from gpu_callbacks.adapters.tracked import stand_in
 from gpu_callbacks.adapters.uncompiled import hide_from_compiler
-from gpu_callbacks.adapters.untracked import UntrackedAdapter
 from gpu_callbacks.live.history import History
 from gpu_callbacks.live.settings import Settings
 from gpu_callbacks.model.containment import log

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpu_callbacks.adapters import hooks
 from gpu_callbacks.adapters.base import Adapter
-from gpu_callbacks.adapters.passes import user_frame
+from gpu_callbacks.adapters.loops import hooks
+from gpu_callbacks.adapters.loops.passes import user_frame
 from gpu_callbacks.model.containment import log
 from gpu_callbacks.model.packages import package_of
 
 _STAGES = ("train", "test", "predict", "validation", "fit")
 # Keras and skorch fail on a callback that lacks one of theirs. Fabric's users call Lightning's, with other arguments.
-STRANGERS_HOOKS = (
+UNSUPPORTED_HOOKS = (
     *("set_model", "set_params", "initialize", "on_after_setup", "on_grad_computed"),
     *(f"on_{part}_{edge}" for part in ("epoch", "batch") for edge in ("begin", "end")),
     *(f"on_{stage}_{edge}" for stage in _STAGES for edge in ("begin", "start", "end")),
@@ -31,8 +31,8 @@ _KNOWN = {
 }
 
 
-class StrangerAdapter(Adapter):
-    source = "stranger"
+class UnsupportedAdapter(Adapter):
+    source = "unsupported"
     _has_told = False
 
     def on_hook(self) -> None:

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from gpu_callbacks.adapters import hooks
-from gpu_callbacks.adapters.attaching import attach
 from gpu_callbacks.adapters.base import STEPS, guarded
-from gpu_callbacks.adapters.finder import FinderAdapter
-from gpu_callbacks.adapters.passes import user_frame
+from gpu_callbacks.adapters.frameworks.attaching import attach
+from gpu_callbacks.adapters.loops import hooks
+from gpu_callbacks.adapters.loops.finder import FinderAdapter
+from gpu_callbacks.adapters.loops.passes import user_frame
 from gpu_callbacks.adapters.unwatched import is_unwatched
 from gpu_callbacks.live.history import latest_history
 from gpu_callbacks.model.containment import contained
