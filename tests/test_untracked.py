@@ -14,6 +14,7 @@ import hugging_face
 import pytest
 import torch
 from fits import Points, needs, network, quiet
+from helpers import forget_imports
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -458,6 +459,18 @@ def test_a_framework_that_is_imported_inside_the_block(forked):
         return diag.report.source, diag.report.steps
 
     assert forked(job) == ("lightning", 16)
+
+
+def test_an_import_inside_the_block_leaves_the_other_hooks_alone(forked):
+    def job():
+        forget_imports("pytorch_lightning")
+        with quiet(verbose=False):
+            before = DataLoader.__iter__
+            import pytorch_lightning
+
+            return DataLoader.__iter__ is before, hasattr(pytorch_lightning.Trainer.fit, "__wrapped__")
+
+    assert forked(job) == (True, True)
 
 
 def test_compiled_code_gets_the_same_graphs_and_no_warning(forked):

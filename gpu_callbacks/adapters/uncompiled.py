@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+COMPILER = "torch._dynamo"
 F = TypeVar("F", bound=Callable[..., Any])
 _not_yet_hidden: list[tuple[type, str]] = []
 
@@ -24,9 +25,17 @@ def uncompiled(method: F) -> F:
     return cast(F, _Marked(method))
 
 
+def compiler_is_imported() -> bool:
+    """Making a torch optimiser imports it."""
+    return hasattr(sys.modules.get(COMPILER), "disable")
+
+
+def without_compiler(function: F) -> F:
+    return cast(F, sys.modules["torch"].compiler.disable(function)) if compiler_is_imported() else function
+
+
 def hide_from_compiler() -> None:
-    """Apply the marks, if the program has imported the compiler. Making a torch optimiser imports it."""
-    if _not_yet_hidden and hasattr(sys.modules.get("torch._dynamo"), "disable"):
-        while _not_yet_hidden:
-            owner, name = _not_yet_hidden.pop()
-            setattr(owner, name, sys.modules["torch"].compiler.disable(vars(owner)[name]))
+    """Apply the marks, if the program has imported the compiler."""
+    while _not_yet_hidden and compiler_is_imported():
+        owner, name = _not_yet_hidden.pop()
+        setattr(owner, name, without_compiler(vars(owner)[name]))

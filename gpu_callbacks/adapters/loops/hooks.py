@@ -4,30 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import partial, wraps
-from types import ModuleType
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 from gpu_callbacks.adapters.imports import ImportWatch
-from gpu_callbacks.adapters.uncompiled import hide_from_compiler
+from gpu_callbacks.adapters.patch import Patch
+from gpu_callbacks.adapters.uncompiled import COMPILER, compiler_is_imported, hide_from_compiler, without_compiler
 from gpu_callbacks.model.containment import contained
-
-# A wrapper that fetches ahead, or copies to the GPU, has to be timed from outside.
-_LOADERS = {
-    "torch": ("utils.data.DataLoader",),
-    "accelerate.data_loader": ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader"),
-    "lightning.fabric.wrappers": ("_FabricDataLoader",),
-    "lightning_fabric.wrappers": ("_FabricDataLoader",),
-    "fastai.data.load": ("DataLoader",),
-}
-_FITS = {
-    "fastai.learner": ("Learner", "fit"),
-    "lightning.pytorch.trainer.trainer": ("Trainer", "fit"),
-    "pytorch_lightning.trainer.trainer": ("Trainer", "fit"),
-    "transformers.trainer": ("Trainer", "train"),
-}
-_COMPILER = "torch._dynamo"
 
 
 class Listener(Protocol):
@@ -39,13 +23,14 @@ class Listener(Protocol):
 
     def optimizer_stepped(self, optimizer: Any) -> None: ...
 
-    def ranks_part(self) -> None: ...
+    def process_group_ends(self) -> None: ...
 
     def framework_fit(self, package: str, owner: Any, arguments: list[Any]) -> AbstractContextManager[None]: ...
 
 
 _listeners: list[Listener] = []  # only the latest is told
-_undo: list[Callable[[], None]] = []
+_undo: dict[tuple[str, str], Callable[[], None]] = {}  # of the hooks that are in place, by module and name
+_has_seen_compiler = False
 _faults: dict[str, str] = {}
 
 
@@ -69,80 +54,50 @@ def stop_listening(listener: Listener) -> None:
 
 def _unhook() -> None:
     while _undo:
-        _undo.pop()()
+        _undo.popitem()[1]()
 
 
-def _hook_what_is_loaded() -> None:
-    """All hooks are made again, since they can be hidden from the compiler only once that is imported."""
-    hide_from_compiler()
-    _unhook()
-    for name in (*_LOADERS, *_FITS):
-        if loaded := sys.modules.get(name):
-            _hook(loaded)
+def _add_missing_hooks() -> None:
+    global _has_seen_compiler
+    if compiler_is_imported() and not _has_seen_compiler:
+        _has_seen_compiler = True
+        hide_from_compiler()
+        _unhook()  # the hooks so far could not be hidden from the compiler
+    for module, path, wrapper in _HOOKS:
+        if (module, path) not in _undo and _find(module, path):
+            with contained(_faults, f"watching {module}"):
+                _undo[module, path] = _patch(module, path, wrapper).undo
+    if _OPTIMIZER_HOOK not in _undo and (register := _find(*_OPTIMIZER_HOOK)):
+        _undo[_OPTIMIZER_HOOK] = register(without_compiler(_after_optimizer_step)).remove
 
 
-def _hook(module: ModuleType) -> None:
-    name = module.__name__
-    with contained(_faults, f"watching {name}"):
-        for path in _LOADERS.get(name, ()):
-            if loader_class := _find(module, path):
-                _replace(loader_class, "__iter__", _iterate)
-        if name in _FITS and (owner := _find(module, _FITS[name][0])):
-            _replace(owner, _FITS[name][1], partial(_fit, name.partition(".")[0]), hide=False)
-        if name == "torch" and _find(module, "optim.Optimizer"):
-            _hook_torch(module)
-
-
-def _find(module: ModuleType, path: str) -> Any:
-    """None while the module is still being imported."""
-    found: Any = module
-    for name in path.split("."):
+def _find(module: str, path: str) -> Any:
+    """None unless the module is imported. One that is still being imported may lack the name so far."""
+    found: Any = sys.modules.get(module)
+    for name in filter(None, path.split(".")):
         found = getattr(found, name, None)
     return found
 
 
-def _hook_torch(torch: Any) -> None:
-    # Every form of backward() calls this, and PyTorch's dispatch tables know the public functions by their identity.
-    _replace(torch.autograd, "_engine_run_backward", _run_backward)
-    if torch.distributed.is_available():
-        _replace(torch.distributed, "destroy_process_group", _destroy_process_group)
-    hook = _hidden(_after_optimizer_step)
-    _undo.append(sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook).remove)
+def _patch(module: str, path: str, wrapper: Callable[..., Any]) -> Patch:
+    owner, _, name = path.rpartition(".")
+    if wrapper is _fit:  # what a fit calls must still be compiled
+        return Patch(_find(module, owner), name, partial(_fit, module.partition(".")[0]))
+    return Patch(_find(module, owner), name, wrapper, decorate=without_compiler)
 
 
-def _replace(owner: Any, name: str, wrapper: Callable[..., Any], hide: bool = True) -> None:
-    """`wrapper(listener, original, ...)` stands in for the function."""
-    original, is_current = vars(owner)[name], True
-
-    @wraps(original)
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        if _listeners and is_current:
-            return wrapper(_listeners[-1], original, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    def undo() -> None:
-        nonlocal is_current
-        is_current = False
-        if vars(owner).get(name) is installed:  # where another has wrapped us in turn, we stay as a plain call
-            setattr(owner, name, original)
-
-    installed = _hidden(stand_in) if hide else stand_in
-    setattr(owner, name, installed)
-    _undo.append(undo)
+def _listener() -> Listener | None:
+    return _listeners[-1] if _listeners else None
 
 
-def _hidden(function: Callable[..., Any]) -> Any:
-    if hasattr(sys.modules.get(_COMPILER), "disable"):
-        return sys.modules["torch"].compiler.disable(function)
-    return function
+def _iterate(original: Callable[..., Any], /, loader: Any) -> Any:
+    listener = _listener()
+    return listener.iterate(loader, partial(original, loader)) if listener else original(loader)
 
 
-def _iterate(listener: Listener, original: Callable[..., Any], /, loader: Any) -> Any:
-    return listener.iterate(loader, partial(original, loader))
-
-
-def _run_backward(listener: Listener, original: Callable[..., Any], /, losses: Any, *args: Any, **kwargs: Any) -> Any:
-    if not kwargs.get("accumulate_grad"):  # torch.autograd.grad, which validation uses too
+def _run_backward(original: Callable[..., Any], /, losses: Any, *args: Any, **kwargs: Any) -> Any:
+    listener = _listener()
+    if not (listener and kwargs.get("accumulate_grad")):  # torch.autograd.grad, which validation uses too, has not
         return original(losses, *args, **kwargs)
     listener.backward_began(losses)
     result = original(losses, *args, **kwargs)
@@ -151,21 +106,38 @@ def _run_backward(listener: Listener, original: Callable[..., Any], /, losses: A
 
 
 def _after_optimizer_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if _listeners:
-        _listeners[-1].optimizer_stepped(optimizer)
+    if listener := _listener():
+        listener.optimizer_stepped(optimizer)
 
 
-def _destroy_process_group(listener: Listener, original: Callable[..., Any], /, group: Any = None) -> Any:
-    if group is None:
-        listener.ranks_part()
+def _destroy_process_group(original: Callable[..., Any], /, group: Any = None) -> Any:
+    if group is None and (listener := _listener()):
+        listener.process_group_ends()
     return original(group)
 
 
-def _fit(
-    package: str, listener: Listener, original: Callable[..., Any], /, owner: Any, *args: Any, **kwargs: Any
-) -> Any:
-    with listener.framework_fit(package, owner, [*args, *kwargs.values()]):
+def _fit(package: str, original: Callable[..., Any], /, owner: Any, *args: Any, **kwargs: Any) -> Any:
+    listener = _listener()
+    with listener.framework_fit(package, owner, [*args, *kwargs.values()]) if listener else nullcontext():
         return original(owner, *args, **kwargs)
 
 
-_imports = ImportWatch([_COMPILER, *_LOADERS, *_FITS], _hook_what_is_loaded)
+_HOOKS: tuple[tuple[str, str, Callable[..., Any]], ...] = (
+    # Every form of backward() calls this, and PyTorch's dispatch tables know the public functions by their identity.
+    ("torch", "autograd._engine_run_backward", _run_backward),
+    ("torch", "distributed.destroy_process_group", _destroy_process_group),
+    ("torch", "utils.data.DataLoader.__iter__", _iterate),
+    # A loader that wraps PyTorch's, to fetch ahead or to copy to the GPU, has to be timed from outside.
+    ("accelerate.data_loader", "DataLoaderShard.__iter__", _iterate),
+    ("accelerate.data_loader", "DataLoaderDispatcher.__iter__", _iterate),
+    ("accelerate.data_loader", "SkipDataLoader.__iter__", _iterate),
+    ("lightning.fabric.wrappers", "_FabricDataLoader.__iter__", _iterate),
+    ("lightning_fabric.wrappers", "_FabricDataLoader.__iter__", _iterate),
+    ("fastai.data.load", "DataLoader.__iter__", _iterate),
+    ("fastai.learner", "Learner.fit", _fit),
+    ("lightning.pytorch.trainer.trainer", "Trainer.fit", _fit),
+    ("pytorch_lightning.trainer.trainer", "Trainer.fit", _fit),
+    ("transformers.trainer", "Trainer.train", _fit),
+)
+_OPTIMIZER_HOOK = ("torch.optim.optimizer", "register_optimizer_step_post_hook")
+_imports = ImportWatch([COMPILER, *(module for module, _, _ in _HOOKS)], _add_missing_hooks)

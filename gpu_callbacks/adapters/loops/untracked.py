@@ -117,7 +117,7 @@ class UntrackedAdapter(FinderAdapter):
             monitor.finish()  # that was a trial on the CPU, and the training on the GPU is another fit
         super().backward_began(losses)
 
-    def ranks_part(self) -> None:
+    def process_group_ends(self) -> None:
         if self.hears() and (monitor := self.monitor) and monitor.has_started:
             self.end_fit(sys.exc_info()[1])
 
