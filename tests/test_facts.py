@@ -1,5 +1,6 @@
 """What a fit records of the user's loaders, batches and machine."""
 
+import os
 import shutil
 import sys
 
@@ -69,6 +70,22 @@ def test_lightnings_teardown_is_not_training(package, tmp_path):
 
     trainer(tmp_path, diag := quiet(), package).fit(model := TearsDown(), DataLoader(Points(), 8))
     assert diag.steps.time_s.max() <= facts(diag).trained_s <= model.ended_s
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a worker's affinity is read on Linux only")
+@pytest.mark.parametrize("older_than_the_fit", [False, True])
+@pytest.mark.parametrize("confined", [False, True])
+def test_the_cores_that_workers_may_use(confined, older_than_the_fit):
+    cpus = {min(os.sched_getaffinity(0))} if confined else os.sched_getaffinity(0)
+    settings = {"num_workers": 2, "persistent_workers": True, "worker_init_fn": lambda _: os.sched_setaffinity(0, cpus)}
+    loader = DataLoader(Points(16, delay_s=0.005), 8, **settings)
+    if older_than_the_fit:
+        list(loader)
+    with quiet(verbose=False) as diag:
+        for _ in range(200):  # until the workers have reported
+            if list(diag.track(loader)) and diag._history.running.facts().loaders["train"].worker_cores:
+                break
+    assert facts(diag).loaders["train"].worker_cores == len(cpus)
 
 
 def test_free_shared_memory_is_unknown_where_there_is_none(tmp_path):

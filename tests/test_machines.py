@@ -8,6 +8,7 @@ from synthetic import report_of
 from gpu_callbacks.analysis.rules.cpu import why_no_gpu
 from gpu_callbacks.analysis.wheels import has_kernels, install_command
 from gpu_callbacks.model.facts import Cuda, Failure, Fit, Gpu, Loader, Machine, Site
+from gpu_callbacks.record import ranks
 from gpu_callbacks.record.host import resources
 
 VERSIONS = {"torch": "2.14.1", "torch_cuda": "13.0", "driver_cuda": "13.0"}
@@ -101,6 +102,27 @@ def test_two_vcpus_of_one_core_gain_less_from_workers_than_two_cores():
 def test_full_vcpus_are_named_with_their_cores():
     found = computing_loader(2, 1, loader=Loader(2, 32), columns={"cpu_pct": 99})
     assert found.id == "data.no-cores" and "1 core (2 vCPUs)" in found.detail
+
+
+def test_workers_that_share_one_of_many_cores_are_told_to_leave_it():
+    loader = Loader(4, 32, worker_batch_ms=820, worker_cores=1)
+    found = computing_loader(16, 16, loader=loader, columns={"loader_cpu_pct": 25, "loader_runqueue_pct": 75})
+    assert (found.id, found.change) == ("data.no-cores", {}) and "4 workers confines them to 1 core" in found.detail
+    assert "sched_setaffinity" in found.fix.splitlines()[0] and 3 < found.speedup <= 4
+
+
+@pytest.mark.parametrize(("worker_cores", "is_warned"), [(1, True), (16, False), (None, False)])
+def test_more_workers_come_with_a_warning_if_the_first_is_confined(worker_cores, is_warned):
+    found = computing_loader(16, 16, loader=Loader(1, 32, worker_batch_ms=205, worker_cores=worker_cores))
+    assert found.change["num_workers"] > 1 and ("CPU affinity" in found.fix) == is_warned
+
+
+@pytest.mark.parametrize(
+    "variable", ["LOCAL_WORLD_SIZE", "LOCAL_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"]
+)
+def test_each_launcher_tells_how_many_ranks_share_the_machine(monkeypatch, variable):
+    monkeypatch.setattr("os.environ", {variable: "4"})
+    assert ranks._local_ranks(world_size=16) == 4
 
 
 @pytest.mark.parametrize(

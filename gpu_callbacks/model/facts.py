@@ -93,6 +93,7 @@ class Loader:
     image: str | None = None  # the size and format of the dataset's image files, as in "1000×750 JPEG"
     worker_batch_ms: float | None = None  # what one worker takes to fetch one batch
     worker_start_ms: float | None = None  # from the creation of a worker to its first fetch
+    worker_cores: int | None = None  # the CPUs that the workers' affinity allows, all workers together
     queued_s: float | None = None  # beside workers: how long the training thread queued for a core within its fetches
     other_threads_pct: float | None = None  # of the time in slow fetches, that in which other Python threads computed
     busiest_thread: str | None = None  # of those

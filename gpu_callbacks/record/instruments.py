@@ -179,6 +179,8 @@ class Instruments:
             batches = self.timer.counts[stage] - (self._rows_before_training if stage == "valid" else 0)
             if self._workers and self._workers.fetch_s[stage] and batches > 0:
                 loader.worker_batch_ms = round(1000 * self._workers.fetch_s[stage] / batches, 3)
+            if self._workers:
+                loader.worker_cores = len(self._workers.cpus[stage]) or None
             if self._workers and (starts := self._workers.start_s[stage].copy()):
                 loader.worker_start_ms = round(1000 * median(starts), 3)
         return fit

@@ -102,6 +102,6 @@ def _has_own_cores(fit: Fit) -> bool:
 
 
 def _local_ranks(world_size: int) -> int:
-    """As torchrun, Slurm and Open MPI tell it. Without a launcher's word, all ranks are taken to be here."""
-    names = ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+    """From the variables of torchrun, DeepSpeed, Slurm or Open MPI. Without one, all ranks are taken to be here."""
+    names = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE")
     return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), world_size)

@@ -27,6 +27,7 @@ COLD_FACTOR = 2  # a first epoch that waits this much longer read from a cold ca
 FAR_MORE = 1.25  # a cure that gains this much more than workers comes before them
 WORTH_A_SETTING = 1.1  # a smaller predicted gain is within the model's error, unless it is most of what can be had
 WORKERS_TO_TRY = 4  # where the cores are unknown: most machines with a GPU have as many
+FREE_THE_WORKERS = "Free the workers in a worker_init_fn: os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))"
 _GENERIC_CURES = {
     "data.io-bound": "Copy the data to a local disk, or keep it in memory",
     "data.cpu-bound": "Do that work once before training, or on the GPU",
@@ -77,6 +78,7 @@ class _SlowLoader:
     culprits: list[Culprit]
     setting: WorkerSetting | None
     obstacle: str | None  # to more workers
+    is_confined: bool  # the workers lack cores only because their affinity allows them too few
 
     @property
     def part(self) -> _Part:
@@ -96,6 +98,8 @@ def loader_is_too_slow(fit: Evidence) -> Offer | None:
     slow = _examine(fit, parts)
     finding = _finding(fit, slow)
     fix = slow.setting.fix if slow.setting else fixes.without(*slow.causes, stages=slow.stages)
+    if slow.is_confined:
+        fix = fixes.without(*FETCHING, share=_share_lost_to_affinity(fit), stages=slow.stages)
     at_best = fixes.at_no_cost(*LOADING, Activity.RESTART)
     if slow.id == "data.no-cores" and fit.loader().num_workers:  # launching is slow on full cores
         at_best = fixes.together(at_best, fixes.without(*LAUNCHING))
@@ -132,7 +136,14 @@ def _examine(fit: Evidence, parts: list[_Part]) -> _SlowLoader:
     culprits = loader_culprits(fit, part.causes, "train")
     if _is_held_up(fit, part):  # then no line that the workers run is at fault
         culprits, blocked = [Culprit(remedy=None, location=None, library=None, share=1.0)], None
-    return _SlowLoader(name, parts, stages, shares, culprits, setting, blocked)
+    is_confined = name == "data.no-cores" and _share_lost_to_affinity(fit) > 0
+    return _SlowLoader(name, parts, stages, shares, culprits, setting, blocked, is_confined)
+
+
+def _share_lost_to_affinity(fit: Evidence) -> float:
+    """Of the cores that the workers could keep busy, the share that their CPU affinity denies them."""
+    allowed, usable = fit.loader().worker_cores, min(fit.loader().num_workers or 0, fit.cores or 0)
+    return 1 - allowed / usable if allowed and allowed < usable else 0.0
 
 
 def _finding(fit: Evidence, slow: _SlowLoader) -> Finding:
@@ -224,7 +235,7 @@ def _kind(fit: Evidence, part: _Part, shares: tuple[float, float] | None, settin
     if cpu + queued < 0.5 and not (may_lack_cores and full):
         is_unclear = part is _HANDOVER or (may_lack_cores and full is None) or _may_wait_for_pinning(fit, part)
         return "data.slow" if is_unclear else "data.io-bound"
-    crowded = queued >= QUEUED_SHARE and full is not False
+    crowded = queued >= QUEUED_SHARE and (full is not False or _share_lost_to_affinity(fit) > 0)
     no_core_left = full or (cores is not None and fetchers >= cores)
     if part is _DATASET:
         return "data.no-cores" if crowded or (not setting and no_core_left) else "data.cpu-bound"
@@ -251,7 +262,9 @@ def _is_held_up(fit: Evidence, part: _Part) -> bool:
 def _advice(fit: Evidence, slow: _SlowLoader) -> list[str]:
     leading, *others = slow.culprits
     lines = leading.cure or [_general_cure(fit, slow)]
-    if slow.setting:
+    if slow.is_confined:
+        lines = or_else(FREE_THE_WORKERS, lines)
+    elif slow.setting:
         lines = _with_workers(fit, slow, slow.setting, lines)
     elif slow.part is _DATASET and not (slow.shares or fit.cores or slow.obstacle):
         lines = _with_uncounted_workers(fit, leading)
@@ -297,6 +310,10 @@ def _with_uncounted_workers(fit: Evidence, culprit: Culprit) -> list[str]:
 
 def _caveats(fit: Evidence, slow: _SlowLoader) -> list[str]:
     notes = caveats(fit, "train", slow.setting) if slow.part is _DATASET else []
+    if slow.setting and (allowed := fit.loader().worker_cores) and allowed < (fit.cores or 0):
+        notes.append(
+            f"More will help only if they may use more than the {count(allowed, 'core')} of their CPU affinity"
+        )
     if slow.id == "data.no-cores" and fit.cores and (fit.loader().num_workers or 0) > fit.cores:
         workers = count(max(1, round(fit.cores)), "worker")
         notes.append(f"Keep to about {workers}, and set OMP_NUM_THREADS=1 so that each uses one core")
@@ -327,6 +344,9 @@ def _detail(fit: Evidence, slow: _SlowLoader, waited: list[Charge]) -> list[str]
     elif name == "data.io-bound":
         sentences.append(f"The loader itself waits {100 * max(0, 1 - sum(shares)):.0f}% of its time.")
         sentences += filter(None, [_cold_epoch(fit)])
+    elif slow.is_confined:
+        workers, allowed = count(fit.loader().num_workers or 0, "worker"), count(fit.loader().worker_cores or 0, "core")
+        sentences.append(f"The CPU affinity of its {workers} confines them to {allowed}, so more will not help.")
     elif name == "data.no-cores":
         sentences.append(f"With the {_cores_in_words(fit)} that the loader may use, more workers will not help.")
     elif part is _DATASET:

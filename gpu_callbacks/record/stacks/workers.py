@@ -52,6 +52,7 @@ class Workers:
         self._children_before = {child.pid for child in getattr(multiprocessing.process, "_children", set()).copy()}
         self.fetch_s = {"train": 0.0, "valid": 0.0}
         self.start_s: dict[str, deque[float]] = {stage: deque(maxlen=100) for stage in self.fetch_s}
+        self.cpus: dict[str, set[int]] = {stage: set() for stage in self.fetch_s}
         self.latest: Place | None = None
         self._must_forget = False
         multiprocessing.util.register_after_fork(self, Workers._after_fork)
@@ -78,6 +79,7 @@ class Workers:
     def adopt(self, pids: list[int]) -> None:
         """Workers older than the fit have no sampler, so they are measured from outside."""
         self._older = {pid: times for pid in pids if pid in self._children_before and (times := _from_outside(pid))}
+        self.cpus["train"].update(*map(_allowed_cpus, self._older))
 
     def forget_samples(self) -> None:
         """Those so far, which the sampling thread may not have read yet."""
@@ -107,7 +109,8 @@ class Workers:
             file.seek(self._offsets.get(path, 0))
             lines = [line for line in file if line.endswith(b"\n")]
         self._offsets[path] = self._offsets.get(path, 0) + sum(map(len, lines))
-        for stage, times, places, start_s, last in map(json.loads, lines):
+        for stage, times, places, start_s, cpus, last in map(json.loads, lines):
+            self.cpus[stage].update(cpus)
             if start_s is not None:
                 self.start_s[stage].append(start_s)
             if stage == "train":
@@ -133,6 +136,14 @@ def _starting_worker() -> bool:
     while frame and frame.f_globals.get("__name__") != "torch.utils.data.dataloader":
         frame = frame.f_back
     return frame is not None and frame.f_code.co_name == "__init__"
+
+
+def _allowed_cpus(pid: int) -> list[int]:
+    """A worker's affinity may differ from the training process's: some OpenMP runtimes confine each forked child."""
+    if sys.platform == "linux":
+        with suppress(ProcessLookupError):
+            return list(os.sched_getaffinity(pid))
+    return []
 
 
 def _from_outside(pid: int) -> tuple[float, ...] | None:
@@ -219,7 +230,7 @@ class _WorkerSampler:
         times, places, self._times, self._places = self._times, self._places, [0.0, 0.0, 0.0], {}
         start_s, self._start_s = self._start_s, None
         if places or start_s or last or not os.path.exists(self._folder):
-            line = json.dumps([self._stage, times, list(places.items()), start_s, last])
+            line = json.dumps([self._stage, times, list(places.items()), start_s, _allowed_cpus(os.getpid()), last])
             with self._path.open("a") as file:
                 file.write(line + "\n")
 
