@@ -29,6 +29,8 @@ class GpuQueue:
 
     def is_busy(self) -> bool | None:
         if self._stream is not None and not self._relaxed:
+            # A new thread's device is 0, and its first CUDA call would open a context there, of about 500 MB.
+            sys.modules["torch"].cuda.set_device(self._stream.device)
             self._relaxed = _allow_calls_during_capture()
             self._stream = self._stream if self._relaxed else None
         if self._stream is None:
