@@ -18,7 +18,7 @@ from tunables import FRAMEWORKS, ONE_LIGHTNING, Augmented, lightning_module, see
 
 import gpu_callbacks
 from gpu_callbacks import InputError, tune
-from gpu_callbacks.tuning.snapshot import Snapshot
+from gpu_callbacks.tuning.saved_state import SavedState
 
 BRIEFLY = {"budget_s": 0.3, "verbose": False}
 
@@ -163,7 +163,7 @@ def test_a_snapshot_restores_in_place_whatever_holds_the_state():
     net.register_buffer("graph", torch.eye(2).to_sparse())
     net(torch.ones(2)).sum().backward()
     weight, before = net[0].weight, (net[0].weight.tolist(), net[0].weight.grad.tolist(), net[0].weight.data_ptr())
-    snapshot = Snapshot([net, counter], [])
+    snapshot = SavedState([net, counter], [])
     weight.data.add_(1), weight.grad.zero_(), net.graph.mul_(3), net.double().requires_grad_(False)
     net.append(nn.ReLU()).register_forward_hook(print)
     counter.count = 2
@@ -174,7 +174,7 @@ def test_a_snapshot_restores_in_place_whatever_holds_the_state():
 
 
 def test_weights_that_the_free_memory_cannot_copy_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpu_callbacks.tuning.snapshot.free_ram_mib", lambda: 1)
+    monkeypatch.setattr("gpu_callbacks.tuning.saved_state.free_ram_mib", lambda: 1)
     with pytest.raises(InputError, match=r"needs 4 MiB of RAM"):
         tunable("loop", tmp_path, nn.Linear(1024, 1024)).tune()
 

@@ -15,8 +15,8 @@ from gpu_callbacks.record.data.objects import loaders_in
 from gpu_callbacks.tuning.hazards import shared_generator
 from gpu_callbacks.tuning.jobs.base import Job
 from gpu_callbacks.tuning.loaders import is_fastais, length_of
-from gpu_callbacks.tuning.scripts import size_of_the_fit
 from gpu_callbacks.tuning.speed import Speed
+from gpu_callbacks.tuning.trials import size_of_the_fit
 
 PAGEABLE_MIB_PER_S = 6000
 WORTH_A_TRIAL = 0.03  # of a step or an epoch

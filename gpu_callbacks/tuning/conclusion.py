@@ -10,9 +10,9 @@ from gpu_callbacks.model.packages import package_of
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change, Measured, Trial
 from gpu_callbacks.model.units import count, duration, times
+from gpu_callbacks.tuning.bench import Bench, Result
 from gpu_callbacks.tuning.jobs.base import BF16
 from gpu_callbacks.tuning.search import SMALLEST_GAIN, Search
-from gpu_callbacks.tuning.trials import Bench, Result
 
 STILL_LOADING = 1.15  # steps that take this many times the ceiling's are held up by the loader
 _WHAT_IT_CHANGES = {

@@ -14,11 +14,11 @@ from gpu_callbacks.analysis.fixes import RECEIVE_S
 from gpu_callbacks.model.facts import Model
 from gpu_callbacks.model.tuning import PERMISSIONS, Change
 from gpu_callbacks.record.data.objects import describe_loader, describe_model
+from gpu_callbacks.tuning.bench import Bench, Result
 from gpu_callbacks.tuning.candidates import Candidates
 from gpu_callbacks.tuning.jobs.base import BF16, FP16, TF32
 from gpu_callbacks.tuning.loaders import has_settings, length_of
 from gpu_callbacks.tuning.speed import Speed
-from gpu_callbacks.tuning.trials import Bench, Result
 
 SMALLEST_GAIN = 1.04  # two fits with the same settings can differ by less
 STEP_FORWARD = 1.02  # from one candidate to the next

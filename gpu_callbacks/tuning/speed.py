@@ -38,7 +38,7 @@ class Rhythm:
 
 
 @dataclass(frozen=True)
-class Pace:
+class SteadySteps:
     """Of the steps after an epoch has settled."""
 
     step_s: float
@@ -65,7 +65,7 @@ class Speed:
     restart_share: float  # of an epoch, what persistent workers save
 
 
-def pace_of(step_ends_s: list[float], rhythm: Rhythm) -> Pace | None:
+def steady_steps(step_ends_s: list[float], rhythm: Rhythm) -> SteadySteps | None:
     period = rhythm.period
     period_ends_s = step_ends_s[period - 1 :: period]
     if len(period_ends_s) < 2:
@@ -74,7 +74,7 @@ def pace_of(step_ends_s: list[float], rhythm: Rhythm) -> Pace | None:
     periods, timed_s = len(marks) - 1, marks[-1] - marks[0]
     edges = marks[:: max(1, periods // BLOCKS)]
     blocks = [end - start for start, end in pairwise(edges)]
-    return Pace(timed_s / (periods * period), _noise(blocks), timed_s, len(period_ends_s) * period)
+    return SteadySteps(timed_s / (periods * period), _noise(blocks), timed_s, len(period_ends_s) * period)
 
 
 def speed_of(
@@ -83,16 +83,16 @@ def speed_of(
     """For a fit of `fit_epochs` epochs of `batches` each. None if too few steps ran."""
     first, whole = epochs[0], [epoch.whole_s for epoch in epochs if epoch.whole_s]
     ends_s = first.step_ends_s
-    pace = pace_of(ends_s, rhythm) or _pace_within_a_round(first, rhythm, start)
-    if pace is None:
+    steady = steady_steps(ends_s, rhythm) or _steps_within_a_round(first, rhythm, start)
+    if steady is None:
         return None
     if first.whole_s:
         first_s, samples = first.whole_s, first.samples
     else:
-        first_s = ends_s[pace.steps - 1] + (batches - pace.steps) * pace.step_s + start.stopping_s
+        first_s = ends_s[steady.steps - 1] + (batches - steady.steps) * steady.step_s + start.stopping_s
         samples = batches * first.samples / len(ends_s)
     # Workers that are running still take a round for an epoch's first batch.
-    restart_s = start.stopping_s + max(start.forking_s, start.first_batch_s - rhythm.workers * pace.step_s)
+    restart_s = start.stopping_s + max(start.forking_s, start.first_batch_s - rhythm.workers * steady.step_s)
     restart_s = min(restart_s, 0.9 * first_s) if rhythm.workers else 0.0
     if persistent:
         later_s = fmean(whole[1:] or [first_s - restart_s])
@@ -100,22 +100,22 @@ def speed_of(
         first_s = later_s = fmean(whole or [first_s])
     return Speed(
         samples_per_s=fit_epochs * samples / (first_s + (fit_epochs - 1) * later_s),
-        step_s=pace.step_s,
-        noise=_noise(whole[1:]) if len(whole) > 3 else pace.noise,
+        step_s=steady.step_s,
+        noise=_noise(whole[1:]) if len(whole) > 3 else steady.noise,
         longest_step_s=max(end - before for before, end in pairwise([0.0, *ends_s])),
         restart_share=restart_s / first_s,
     )
 
 
-def _pace_within_a_round(epoch: Epoch, rhythm: Rhythm, start: Start) -> Pace | None:
+def _steps_within_a_round(epoch: Epoch, rhythm: Rhythm, start: Start) -> SteadySteps | None:
     """The first round arrives all at once, so only the wait for it shows how fast the workers are."""
     if epoch.whole_s:
         steps = len(epoch.step_ends_s)
-        return Pace(epoch.whole_s / steps, None, epoch.whole_s, steps)
-    if (pace := pace_of(epoch.step_ends_s, Rhythm(accumulation=rhythm.accumulation))) is None:
+        return SteadySteps(epoch.whole_s / steps, None, epoch.whole_s, steps)
+    if (steady := steady_steps(epoch.step_ends_s, Rhythm(accumulation=rhythm.accumulation))) is None:
         return None
     supply_s = (start.first_batch_s - start.forking_s) / max(1, rhythm.workers)
-    return Pace(max(pace.step_s, supply_s), pace.noise, pace.timed_s, pace.steps)
+    return SteadySteps(max(steady.step_s, supply_s), steady.noise, steady.timed_s, steady.steps)
 
 
 def _noise(blocks: list[float]) -> float | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gpu_callbacks.tuning.speed import Epoch, Rhythm, pace_of
+from gpu_callbacks.tuning.speed import Epoch, Rhythm, steady_steps
 
 STEPS_AHEAD = 3  # a host that ran further ahead of the GPU would queue work for long after the trial
 QUIET = 0.02  # a trial whose noise is below this share needs no more steps
@@ -123,7 +123,7 @@ class Timing:
         if self._elapsed_s < max(limits.shortest_s, self._checked + CHECK_EVERY_S):
             return False
         self._checked = self._elapsed_s
-        if (pace := pace_of(epoch.step_ends_s, rhythm)) is None:
+        if (steady := steady_steps(epoch.step_ends_s, rhythm)) is None:
             return False
-        is_quiet = pace.noise is not None and pace.noise <= QUIET
-        return pace.timed_s >= (limits.shortest_s if is_quiet else limits.longest_s)
+        is_quiet = steady.noise is not None and steady.noise <= QUIET
+        return steady.timed_s >= (limits.shortest_s if is_quiet else limits.longest_s)

@@ -1,219 +1,190 @@
-"""Run one trial at a time, say how it went, and leave the user's objects as they were."""
+"""The batches that each kind of trial feeds to the framework, and what it learns from them."""
 
 from __future__ import annotations
 
-import gc
+import math
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from typing import Any, NamedTuple
 
-import torch
-
-from gpu_callbacks.analysis.workers import SPAWN_S
-from gpu_callbacks.model.containment import one_line
-from gpu_callbacks.model.errors import InputError
-from gpu_callbacks.model.tuning import OK, PERMISSIONS, Change, Kind
-from gpu_callbacks.model.units import duration
-from gpu_callbacks.record.data.objects import describe_loader
-from gpu_callbacks.tuning.feed import Feed, TrialOver
-from gpu_callbacks.tuning.jobs.base import Job, set_matmul_precision
-from gpu_callbacks.tuning.process import process_kept, uninterrupted
-from gpu_callbacks.tuning.scripts import Ceiling, FirstBatches, Held, Loading, Script
-from gpu_callbacks.tuning.snapshot import Snapshot
-from gpu_callbacks.tuning.speed import Speed
-from gpu_callbacks.tuning.timing import Limits
+from gpu_callbacks.model.facts import Loader
+from gpu_callbacks.model.tuning import Change
+from gpu_callbacks.record.data.batches import describe_batch
+from gpu_callbacks.record.data.objects import batch_sizes_of, describe_loader
+from gpu_callbacks.tuning.batches import copied, moved
+from gpu_callbacks.tuning.jobs.base import Job
+from gpu_callbacks.tuning.loaders import TrialLoader, length_of
+from gpu_callbacks.tuning.process import RandomStates
+from gpu_callbacks.tuning.speed import Rhythm, Speed, Start, speed_of
+from gpu_callbacks.tuning.timing import Limits, Timing, wait_for
 from gpu_callbacks.tuning.trial_instruments import TrialInstruments
-from gpu_callbacks.tuning.watchdog import Hung, Watchdog
+from gpu_callbacks.tuning.watchdog import Watchdog
 
-SHORTEST_TRIAL_S = 0.4
-SHORTEST_RECORDING_S = 0.5  # the rules tell a slow line from a hiccup only after this long
-LONGEST_SHARE, CUT_OFF_SHARE = 1 / 30, 1 / 5  # of the budget, for a noisy trial and for one of slow steps
-FIRST_STEP_PATIENCE_S, STEP_PATIENCE_S = 10.0, 3.0
-SLOWER_THAN_EVER = 3  # a step that takes this many times the longest so far has hung
-MEMORY_TO_LEAVE = 0.1  # of the GPU's, for validation and for longer batches than a trial met
-LARGE_MIB = 64  # with more state than this, a finished trial's optimiser must not wait for the garbage collector
+MOST_HELD, MOST_HELD_MIB = 4, 256  # several batches, since their shapes may differ
+WARM_UP_STEPS = 2  # the first makes the optimiser's state
+BATCHES_OF_A_STREAM = 10_000
+ASSUMED_EPOCHS = 3  # few, so that the start of persistent workers is never taken for free
 
 
-@dataclass(frozen=True)
-class Result:
-    kind: Kind
+class Held(NamedTuple):
+    batch: Any
+    samples: float | None
+
+
+@dataclass
+class TrialRun:
+    """Its `batches` run inside the framework's loop."""
+
+    job: Job
     change: Change
-    outcome: str
-    speed: Speed | None = None
-    seconds: float = 0.0
-    warm_up_s: float = 0.0
+    held: list[Held]
+    limits: Limits
+    loader: TrialLoader | None = field(default=None, init=False)
+    samples_read: float = field(default=0.0, init=False)
+    warm_up_s: float = field(default=0.0, init=False)
+    speed: Speed | None = field(default=None, init=False)
 
-    @property
-    def rate(self) -> float:
-        """Samples a second, and zero for a trial that failed."""
-        return self.speed.samples_per_s if self.speed else 0.0
+    def before_training(self) -> None:
+        pass
 
-
-class Bench:
-    """An error with the present settings is the user's own, and is raised. Any other becomes a trial's outcome."""
-
-    def __init__(
-        self, job: Job, snapshot: Snapshot, budget_s: float, began: float, announce: Callable[[Kind, Change], None]
-    ) -> None:
-        self.job, self.results = job, list[Result]()
-        self._snapshot, self._announce = snapshot, announce
-        self._budget_s, self._began = budget_s, began
-        longest_s = budget_s * LONGEST_SHARE
-        self._limits = Limits(min(SHORTEST_TRIAL_S, longest_s), longest_s, budget_s * CUT_OFF_SHARE)
-        self._held: dict[int | None, list[Held]] = {}  # by a change's batch size
-        self.instruments = TrialInstruments(job)  # of the first trial
-        self._samples_read = 0.0
-        self._ceiling_on_the_device = True
-
-    @property
-    def seconds_left(self) -> float:
-        return self._budget_s - (time.perf_counter() - self._began)
-
-    @property
-    def counts_samples(self) -> bool:
-        return all(held.samples for held in self._held.get(None, ()))
-
-    def trial(self, kind: Kind, change: Change) -> Result:
-        return self._kept(self._measure(kind, change))
-
-    def ceiling(self, change: Change) -> Result:
-        result = self._measure("ceiling", change)
-        if result.outcome.startswith(("crashed", "out of memory")) and not change and self.job.device.type != "cpu":
-            self._ceiling_on_the_device = False  # the step may need its batch on the CPU
-            result = self._measure("ceiling", change)
-        return self._kept(result)
+    def batches(self, watchdog: Watchdog) -> Iterator[Any]:
+        raise NotImplementedError
 
     def close(self) -> None:
-        self._held = {}
-
-    def _kept(self, result: Result) -> Result:
-        self.results.append(result)
-        return result
-
-    def _measure(self, kind: Kind, change: Change) -> Result:
-        self._announce(kind, change)
-        began, size = time.perf_counter(), change.get("batch_size")
-        if size not in self._held and (outcome := self._hold_batches(change, raises=kind == "present")) != OK:
-            return Result(kind, change, outcome, seconds=time.perf_counter() - began)
-        script = self._script(kind, change, self._held[size])
-        outcome = self._run(script, raises=kind == "present")
-        if outcome == OK and script.speed is None:
-            outcome = "too few steps to time"
-        speed = script.speed if outcome == OK else None
-        return Result(kind, change, outcome, speed, time.perf_counter() - began, script.warm_up_s)
-
-    def _script(self, kind: Kind, change: Change, held: list[Held]) -> Script:
-        limits, patience_s = self._limits, self._patience_s(change)
-        if kind == "ceiling":
-            return Ceiling(self.job, change, held, limits, patience_s, self._ceiling_on_the_device)
-        if kind != "present":
-            return Loading(self.job, change, held, limits, patience_s, self._samples_read)
-        shortest_s = min(SHORTEST_RECORDING_S, self._limits.cut_off_s)
-        limits = replace(limits, shortest_s=shortest_s, longest_s=max(shortest_s, limits.longest_s))
-        return Loading(self.job, change, held, limits, patience_s, self._samples_read, self.instruments)
-
-    def _hold_batches(self, change: Change, raises: bool) -> str:
-        script = FirstBatches(self.job, change, [], self._limits, self._samples_read)
-        outcome = self._run(script, raises)
-        if outcome == OK and not script.held:
-            raise InputError("The loader gave no batch")
-        if outcome == OK:
-            self._held[change.get("batch_size")] = script.held
-        return outcome
-
-    def _run(self, script: Script, raises: bool = False) -> str:
-        outcome, watchdog = "interrupted", Watchdog(self._first_step_patience_s(script.change))
-        try:
-            with process_kept(self.job.device), watchdog:
-                outcome = self._train(script, watchdog)
-        except Hung:
-            outcome = f"hung: no step for {duration(watchdog.patience_s)}"
-        except BaseException as error:
-            script.close()
-            _release_frames(error)
-            if raises or not isinstance(error, Exception):
-                raise
-            outcome = _failure(error, watchdog)
-        finally:
-            with uninterrupted():
-                script.close()
-                self._snapshot.restore()
-                self._free_memory(thoroughly=outcome != OK or bool(script.change.keys() & PERMISSIONS.keys()))
-        self._samples_read += script.samples_read
-        return outcome
-
-    def _train(self, script: Script, watchdog: Watchdog) -> str:
-        if "batch_size" in script.change and self.job.device.type == "cuda":
-            torch.cuda.empty_cache()  # what smaller batches left there would count as used
-        set_matmul_precision(script.change)
-        script.before_training()
-        feed = Feed(_watched(script.batches(watchdog), watchdog))
-        try:
-            self.job.train(script.change, feed)
-        except TrialOver:
-            pass
-        else:
-            return "stopped: training ended by itself"
-        if feed.saw_a_bad_loss() or self._has_bad_weights():
-            return "non-finite loss"
-        if "batch_size" in script.change and self.job.device.type == "cuda":
-            free, total = torch.cuda.mem_get_info(self.job.device)
-            if free < MEMORY_TO_LEAVE * total:
-                return f"nearly out of memory: under {MEMORY_TO_LEAVE:.0%} was left"
-        return OK
-
-    def _has_bad_weights(self) -> bool:
-        """A step need not return its loss."""
-        weights = [one.detach() for model in self.job.models for one in model.parameters() if one.requires_grad]
-        flags = [one.isnan().any().to(self.job.device) for one in weights if not one.is_meta]
-        return bool(flags) and bool(torch.stack(flags).any())
-
-    def _free_memory(self, thoroughly: bool) -> None:
-        if self._snapshot.mib > LARGE_MIB or (thoroughly and self.job.device.type == "cuda"):
-            gc.collect()
-        if thoroughly and self.job.device.type == "cuda":
-            torch.cuda.empty_cache()
-
-    def _first_step_patience_s(self, change: Change) -> float:
-        if not self.results or change.get("compile"):
-            return max(FIRST_STEP_PATIENCE_S, self.seconds_left)
-        return self._patience_s(change) + self.results[0].seconds + STEP_PATIENCE_S  # the framework sets up too
-
-    def _patience_s(self, change: Change) -> float:
-        present = self.results[0].speed if self.results else None
-        if present is None or change.get("compile"):
-            return max(FIRST_STEP_PATIENCE_S, self.seconds_left)
-        loader = describe_loader(self.job.loader)
-        workers = change.get("num_workers", loader.num_workers or 0)
-        # Where storage serves one reader at a time, the first batch comes only after a whole round.
-        round_s = present.longest_step_s + workers * present.step_s
-        batch_factor = change.get("batch_size", 1) / (loader.batch_size or 1) if "batch_size" in change else 1
-        spawning_s = 0.0 if loader.start_method in ("fork", None) else SPAWN_S * workers
-        least_s = min(STEP_PATIENCE_S, max(1.0, self._limits.cut_off_s))
-        return float(least_s + SLOWER_THAN_EVER * (round_s * batch_factor + spawning_s))
+        if self.loader:
+            self.loader.kill()
+        self.loader = None
 
 
-def _watched(batches: Iterator[Any], watchdog: Watchdog) -> Iterator[Any]:
-    for batch in batches:
-        watchdog.start_again()
-        yield batch
+@dataclass
+class FirstBatchesTrial(TrialRun):
+    """Trains on a few batches, and keeps them for the ceiling and for warming up later trials."""
+
+    read_before: float  # samples
+
+    def before_training(self) -> None:
+        self.loader = _trial_loader(self.job, self.change, self.read_before)
+
+    def batches(self, watchdog: Watchdog) -> Iterator[Any]:
+        assert self.loader
+        began, facts = time.perf_counter(), describe_loader(self.loader.loader)
+        self.loader.time_out(watchdog)
+        for batch, samples in _with_samples(self.loader.loader, self.loader.epoch()):
+            self.held.append(Held(copied(batch), samples))
+            describe_batch(batch, facts)
+            yield batch
+            held_mib = len(self.held) * ((facts.batch_mib or 0) + (facts.batch_gpu_mib or 0))
+            if len(self.held) == MOST_HELD or held_mib > MOST_HELD_MIB:
+                break
+            if time.perf_counter() - began > self.limits.longest_s:
+                break
+        self.samples_read = _samples_read(len(self.held), facts)
+        self.loader.stop()
+
+
+@dataclass
+class _TimedTrial(TrialRun):
+    patience_s: float  # for a step, once it has warmed up
+
+    def _warm_up(self, watchdog: Watchdog) -> Iterator[Any]:
+        """Before the loader starts, so that workers cannot fetch ahead during a slow first step."""
+        began, accumulation = time.perf_counter(), self.job.accumulation
+        steps = MOST_HELD if self.change.get("compile") else WARM_UP_STEPS  # a second shape compiles again
+        for batch, _ in islice(cycle(self.held), accumulation * math.ceil(steps / accumulation)):
+            yield copied(batch)
+        wait_for(self.job.device)
+        self.warm_up_s = time.perf_counter() - began
+        watchdog.patience_s = self.patience_s
         watchdog.start_again()
 
 
-def _failure(error: Exception, watchdog: Watchdog) -> str:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error):
-        return "out of memory"
-    if "DataLoader timed out" in str(error):
-        return f"hung: no batch for {duration(watchdog.patience_s)}"
-    if "Original Traceback" in str(error):  # a worker's, whose last line is the error itself
-        return f"crashed in a worker: {str(error).strip().splitlines()[-1][:200]}"
-    return f"crashed: {one_line(error)}"
+@dataclass
+class CeilingTrial(_TimedTrial):
+    """Replays batches that are loaded already."""
+
+    on_the_device: bool
+
+    def batches(self, watchdog: Watchdog) -> Iterator[Any]:
+        if self.on_the_device:
+            self.held = [Held(moved(batch, self.job.device), samples) for batch, samples in self.held]
+        yield from self._warm_up(watchdog)
+        rhythm = Rhythm(accumulation=self.job.accumulation)
+        timing = Timing(self.job.device, rhythm, self.limits)
+        yield from timing.batches(lambda: ((copied(batch), samples or 1) for batch, samples in cycle(self.held)))
+        self.speed = speed_of(timing.epochs, rhythm, Start(), False, BATCHES_OF_A_STREAM, 1)
 
 
-def _release_frames(error: BaseException | None) -> None:
-    """Their variables hold activations on the GPU, for as long as a notebook remembers its last error."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
+@dataclass
+class LoadingTrial(_TimedTrial):
+    """Runs the start of a real epoch."""
+
+    read_before: float  # samples
+    instruments: TrialInstruments | None = None
+
+    def before_training(self) -> None:
+        self._random_states = RandomStates(self.job.device)
+        self.loader = _trial_loader(self.job, self.change, self.read_before)
+
+    def batches(self, watchdog: Watchdog) -> Iterator[Any]:
+        assert self.loader
+        job, loader = self.job, self.loader
+        yield from self._warm_up(watchdog)
+        self._random_states.restore()  # every trial shuffles alike, so the batches that it skips are those read
+        loader.time_out(watchdog)
+        facts = describe_loader(loader.loader)
+        rhythm = Rhythm(facts.num_workers or 0, facts.prefetch_factor or 2, job.accumulation)
+        timing = Timing(job.device, rhythm, self.limits)
+        batches, epochs = size_of_the_fit(job, length_of(loader.loader))
+        if self.instruments:
+            self.instruments.start()
+        yield from timing.batches(lambda: self._epoch(loader, batches))
+        if self.instruments:
+            self.instruments.finish()
+        began = time.perf_counter()
+        loader.stop()
+        # At the true end of an epoch no worker has a batch to finish, and ending one costs about as much as forking it.
+        stopping_s = min(time.perf_counter() - began, loader.forking_s or loader.first_batch_s / 2)
+        start = Start(loader.first_batch_s, loader.forking_s, stopping_s)
+        self.speed = speed_of(timing.epochs, rhythm, start, facts.persistent_workers, batches, epochs)
+        self.samples_read = _samples_read(len(timing.epochs[0].step_ends_s), facts)
+
+    def _epoch(self, loader: TrialLoader, most_batches: int) -> Iterator[tuple[Any, float]]:
+        batches = loader.epoch()
+        if most_batches != length_of(loader.loader):
+            batches = islice(batches, most_batches)
+        if self.instruments:
+            batches = self.instruments.epoch(loader.loader, batches)
+        return ((batch, samples or 1) for batch, samples in _with_samples(loader.loader, batches))
+
+    def close(self) -> None:
+        super().close()
+        if self.instruments:
+            self.instruments.close()
+
+
+def size_of_the_fit(job: Job, length: int | None) -> tuple[int, float]:
+    """The batches in an epoch, and the epochs."""
+    batches = job.batches_in_an_epoch(length) or BATCHES_OF_A_STREAM
+    planned = job.planned_batches(batches) or ASSUMED_EPOCHS * batches
+    batches = min(batches, math.ceil(planned))
+    return batches, max(1.0, planned / batches)
+
+
+def _trial_loader(job: Job, change: Change, samples_read: float) -> TrialLoader:
+    loader = job.loader_with(change)
+    batches_read = math.ceil(samples_read / (describe_loader(loader).batch_size or 1))
+    return TrialLoader(loader, skipped=batches_read % (length_of(loader) or 1))
+
+
+def _samples_read(steps: int, facts: Loader) -> float:
+    fetched_ahead = 1 + (facts.num_workers or 0) * (facts.prefetch_factor or 2)
+    return (steps + fetched_ahead) * (facts.batch_size or 1)
+
+
+def _with_samples(loader: Any, batches: Iterator[Any]) -> Iterator[tuple[Any, float | None]]:
+    sizes, usual = batch_sizes_of(loader), describe_loader(loader).batch_size
+    for index, batch in enumerate(batches):
+        samples = sizes.of(batch, index)
+        yield batch, usual if math.isnan(samples) else samples

@@ -16,15 +16,15 @@ from gpu_callbacks.model.tuning import Measured
 from gpu_callbacks.record.data.objects import loaders_in
 from gpu_callbacks.tuning import hazards
 from gpu_callbacks.tuning.arguments import checked_allow, checked_budget, job_of
+from gpu_callbacks.tuning.bench import Bench
 from gpu_callbacks.tuning.conclusion import conclude
 from gpu_callbacks.tuning.jobs.base import Job
 from gpu_callbacks.tuning.loaders import with_settings
 from gpu_callbacks.tuning.process import process_kept, quiet, uninterrupted
 from gpu_callbacks.tuning.progress import Progress
 from gpu_callbacks.tuning.result import Tuning
+from gpu_callbacks.tuning.saved_state import SavedState
 from gpu_callbacks.tuning.search import Search
-from gpu_callbacks.tuning.snapshot import Snapshot
-from gpu_callbacks.tuning.trials import Bench
 
 
 def tune(
@@ -71,15 +71,15 @@ def _measure(job: Job, budget_s: float, allow: tuple[str, ...], verbose: bool) -
         progress = Progress(budget_s, verbose)
         stack.callback(progress.close)
         stack.enter_context(process_kept(job.device))
-        snapshot = stack.enter_context(_restored(job, None))
+        saved = stack.enter_context(_restored(job, None))
         job.prepare()
         stack.callback(job.tear_down)
         hazards.refuse_unusable_data(job.loader)
         if "compile" in allow and not job.is_compiled():
             stack.enter_context(_fresh_compiler())
         # Each trial starts from the prepared job, and only the end goes back further.
-        snapshot = stack.enter_context(_restored(job, snapshot))
-        bench = Bench(job, snapshot, budget_s, began, progress.announce)
+        saved = stack.enter_context(_restored(job, saved))
+        bench = Bench(job, saved, budget_s, began, progress.announce)
         stack.callback(bench.close)
         search = Search(bench, allow)
         search.run()
@@ -87,15 +87,15 @@ def _measure(job: Job, budget_s: float, allow: tuple[str, ...], verbose: bool) -
 
 
 @contextmanager
-def _restored(job: Job, earlier: Snapshot | None) -> Iterator[Snapshot]:
-    snapshot = Snapshot(job.trained, job.data, earlier)
-    snapshot.note_what_code_reaches([job.step, *job.models])
-    snapshot.note_what_code_reaches([*loaders_in(job.loader), *job.data])
+def _restored(job: Job, earlier: SavedState | None) -> Iterator[SavedState]:
+    saved = SavedState(job.trained, job.data, earlier)
+    saved.note_what_code_reaches([job.step, *job.models])
+    saved.note_what_code_reaches([*loaders_in(job.loader), *job.data])
     try:
-        yield snapshot
+        yield saved
     finally:
         with uninterrupted():
-            snapshot.restore()
+            saved.restore()
 
 
 @contextmanager

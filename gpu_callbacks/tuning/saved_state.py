@@ -42,10 +42,10 @@ _OPENED_PACKAGES = ("fastai", "fastcore", "fasttransform", "accelerate", "transf
 _LEAVES = (type(None), bool, int, float, str, bytes, type, ModuleType, FunctionType, threading.Thread)
 
 
-class Snapshot:
+class SavedState:
     """`trained` is what a step changes, and `data` what loads the batches. An `earlier` one lends its tensor copies."""
 
-    def __init__(self, trained: Iterable[Any], data: Iterable[Any], earlier: Snapshot | None = None) -> None:
+    def __init__(self, trained: Iterable[Any], data: Iterable[Any], earlier: SavedState | None = None) -> None:
         self._undo: list[Callable[[], object]] = []
         self._tensors: list[_TensorState] = []
         self._contents: dict[object, _Contents] = dict(earlier._contents) if earlier else {}

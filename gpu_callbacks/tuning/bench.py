@@ -1,0 +1,219 @@
+"""Run one trial at a time, say how it went, and leave the user's objects as they were."""
+
+from __future__ import annotations
+
+import gc
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from gpu_callbacks.analysis.workers import SPAWN_S
+from gpu_callbacks.model.containment import one_line
+from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.tuning import OK, PERMISSIONS, Change, Kind
+from gpu_callbacks.model.units import duration
+from gpu_callbacks.record.data.objects import describe_loader
+from gpu_callbacks.tuning.feed import Feed, TrialOver
+from gpu_callbacks.tuning.jobs.base import Job, set_matmul_precision
+from gpu_callbacks.tuning.process import process_kept, uninterrupted
+from gpu_callbacks.tuning.saved_state import SavedState
+from gpu_callbacks.tuning.speed import Speed
+from gpu_callbacks.tuning.timing import Limits
+from gpu_callbacks.tuning.trial_instruments import TrialInstruments
+from gpu_callbacks.tuning.trials import CeilingTrial, FirstBatchesTrial, Held, LoadingTrial, TrialRun
+from gpu_callbacks.tuning.watchdog import Hung, Watchdog
+
+SHORTEST_TRIAL_S = 0.4
+SHORTEST_RECORDING_S = 0.5  # the rules tell a slow line from a hiccup only after this long
+LONGEST_SHARE, CUT_OFF_SHARE = 1 / 30, 1 / 5  # of the budget, for a noisy trial and for one of slow steps
+FIRST_STEP_PATIENCE_S, STEP_PATIENCE_S = 10.0, 3.0
+SLOWER_THAN_EVER = 3  # a step that takes this many times the longest so far has hung
+MEMORY_TO_LEAVE = 0.1  # of the GPU's, for validation and for longer batches than a trial met
+LARGE_MIB = 64  # with more state than this, a finished trial's optimiser must not wait for the garbage collector
+
+
+@dataclass(frozen=True)
+class Result:
+    kind: Kind
+    change: Change
+    outcome: str
+    speed: Speed | None = None
+    seconds: float = 0.0
+    warm_up_s: float = 0.0
+
+    @property
+    def rate(self) -> float:
+        """Samples a second, and zero for a trial that failed."""
+        return self.speed.samples_per_s if self.speed else 0.0
+
+
+class Bench:
+    """An error with the present settings is the user's own, and is raised. Any other becomes a trial's outcome."""
+
+    def __init__(
+        self, job: Job, saved: SavedState, budget_s: float, began: float, announce: Callable[[Kind, Change], None]
+    ) -> None:
+        self.job, self.results = job, list[Result]()
+        self._saved, self._announce = saved, announce
+        self._budget_s, self._began = budget_s, began
+        longest_s = budget_s * LONGEST_SHARE
+        self._limits = Limits(min(SHORTEST_TRIAL_S, longest_s), longest_s, budget_s * CUT_OFF_SHARE)
+        self._held: dict[int | None, list[Held]] = {}  # by a change's batch size
+        self.instruments = TrialInstruments(job)  # of the first trial
+        self._samples_read = 0.0
+        self._ceiling_on_the_device = True
+
+    @property
+    def seconds_left(self) -> float:
+        return self._budget_s - (time.perf_counter() - self._began)
+
+    @property
+    def counts_samples(self) -> bool:
+        return all(held.samples for held in self._held.get(None, ()))
+
+    def trial(self, kind: Kind, change: Change) -> Result:
+        return self._kept(self._measure(kind, change))
+
+    def ceiling(self, change: Change) -> Result:
+        result = self._measure("ceiling", change)
+        if result.outcome.startswith(("crashed", "out of memory")) and not change and self.job.device.type != "cpu":
+            self._ceiling_on_the_device = False  # the step may need its batch on the CPU
+            result = self._measure("ceiling", change)
+        return self._kept(result)
+
+    def close(self) -> None:
+        self._held = {}
+
+    def _kept(self, result: Result) -> Result:
+        self.results.append(result)
+        return result
+
+    def _measure(self, kind: Kind, change: Change) -> Result:
+        self._announce(kind, change)
+        began, size = time.perf_counter(), change.get("batch_size")
+        if size not in self._held and (outcome := self._hold_batches(change, raises=kind == "present")) != OK:
+            return Result(kind, change, outcome, seconds=time.perf_counter() - began)
+        trial = self._new_trial(kind, change, self._held[size])
+        outcome = self._run(trial, raises=kind == "present")
+        if outcome == OK and trial.speed is None:
+            outcome = "too few steps to time"
+        speed = trial.speed if outcome == OK else None
+        return Result(kind, change, outcome, speed, time.perf_counter() - began, trial.warm_up_s)
+
+    def _new_trial(self, kind: Kind, change: Change, held: list[Held]) -> TrialRun:
+        limits, patience_s = self._limits, self._patience_s(change)
+        if kind == "ceiling":
+            return CeilingTrial(self.job, change, held, limits, patience_s, self._ceiling_on_the_device)
+        if kind != "present":
+            return LoadingTrial(self.job, change, held, limits, patience_s, self._samples_read)
+        shortest_s = min(SHORTEST_RECORDING_S, self._limits.cut_off_s)
+        limits = replace(limits, shortest_s=shortest_s, longest_s=max(shortest_s, limits.longest_s))
+        return LoadingTrial(self.job, change, held, limits, patience_s, self._samples_read, self.instruments)
+
+    def _hold_batches(self, change: Change, raises: bool) -> str:
+        trial = FirstBatchesTrial(self.job, change, [], self._limits, self._samples_read)
+        outcome = self._run(trial, raises)
+        if outcome == OK and not trial.held:
+            raise InputError("The loader gave no batch")
+        if outcome == OK:
+            self._held[change.get("batch_size")] = trial.held
+        return outcome
+
+    def _run(self, trial: TrialRun, raises: bool = False) -> str:
+        outcome, watchdog = "interrupted", Watchdog(self._first_step_patience_s(trial.change))
+        try:
+            with process_kept(self.job.device), watchdog:
+                outcome = self._train(trial, watchdog)
+        except Hung:
+            outcome = f"hung: no step for {duration(watchdog.patience_s)}"
+        except BaseException as error:
+            trial.close()
+            _release_frames(error)
+            if raises or not isinstance(error, Exception):
+                raise
+            outcome = _failure(error, watchdog)
+        finally:
+            with uninterrupted():
+                trial.close()
+                self._saved.restore()
+                self._free_memory(thoroughly=outcome != OK or bool(trial.change.keys() & PERMISSIONS.keys()))
+        self._samples_read += trial.samples_read
+        return outcome
+
+    def _train(self, trial: TrialRun, watchdog: Watchdog) -> str:
+        if "batch_size" in trial.change and self.job.device.type == "cuda":
+            torch.cuda.empty_cache()  # what smaller batches left there would count as used
+        set_matmul_precision(trial.change)
+        trial.before_training()
+        feed = Feed(_watched(trial.batches(watchdog), watchdog))
+        try:
+            self.job.train(trial.change, feed)
+        except TrialOver:
+            pass
+        else:
+            return "stopped: training ended by itself"
+        if feed.saw_a_bad_loss() or self._has_bad_weights():
+            return "non-finite loss"
+        if "batch_size" in trial.change and self.job.device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(self.job.device)
+            if free < MEMORY_TO_LEAVE * total:
+                return f"nearly out of memory: under {MEMORY_TO_LEAVE:.0%} was left"
+        return OK
+
+    def _has_bad_weights(self) -> bool:
+        """A step need not return its loss."""
+        weights = [one.detach() for model in self.job.models for one in model.parameters() if one.requires_grad]
+        flags = [one.isnan().any().to(self.job.device) for one in weights if not one.is_meta]
+        return bool(flags) and bool(torch.stack(flags).any())
+
+    def _free_memory(self, thoroughly: bool) -> None:
+        if self._saved.mib > LARGE_MIB or (thoroughly and self.job.device.type == "cuda"):
+            gc.collect()
+        if thoroughly and self.job.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _first_step_patience_s(self, change: Change) -> float:
+        if not self.results or change.get("compile"):
+            return max(FIRST_STEP_PATIENCE_S, self.seconds_left)
+        return self._patience_s(change) + self.results[0].seconds + STEP_PATIENCE_S  # the framework sets up too
+
+    def _patience_s(self, change: Change) -> float:
+        present = self.results[0].speed if self.results else None
+        if present is None or change.get("compile"):
+            return max(FIRST_STEP_PATIENCE_S, self.seconds_left)
+        loader = describe_loader(self.job.loader)
+        workers = change.get("num_workers", loader.num_workers or 0)
+        # Where storage serves one reader at a time, the first batch comes only after a whole round.
+        round_s = present.longest_step_s + workers * present.step_s
+        batch_factor = change.get("batch_size", 1) / (loader.batch_size or 1) if "batch_size" in change else 1
+        spawning_s = 0.0 if loader.start_method in ("fork", None) else SPAWN_S * workers
+        least_s = min(STEP_PATIENCE_S, max(1.0, self._limits.cut_off_s))
+        return float(least_s + SLOWER_THAN_EVER * (round_s * batch_factor + spawning_s))
+
+
+def _watched(batches: Iterator[Any], watchdog: Watchdog) -> Iterator[Any]:
+    for batch in batches:
+        watchdog.start_again()
+        yield batch
+        watchdog.start_again()
+
+
+def _failure(error: Exception, watchdog: Watchdog) -> str:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error):
+        return "out of memory"
+    if "DataLoader timed out" in str(error):
+        return f"hung: no batch for {duration(watchdog.patience_s)}"
+    if "Original Traceback" in str(error):  # a worker's, whose last line is the error itself
+        return f"crashed in a worker: {str(error).strip().splitlines()[-1][:200]}"
+    return f"crashed: {one_line(error)}"
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """Their variables hold activations on the GPU, for as long as a notebook remembers its last error."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
