@@ -11,6 +11,8 @@ import pytest
 from gpu_callbacks.record.stacks.frames import stack_of, thread_ids
 from gpu_callbacks.record.stacks.places import StackReader
 
+IF = "if" if sys.version_info >= (3, 11) else "python"
+
 
 class Tensor:
     """Each method keeps the stack as it is while a compiled one runs: ending at the caller's line."""
@@ -21,11 +23,18 @@ class Tensor:
         self.stack = stack_of(threading.get_ident())[2:]
         return True
 
-    item = to = matmul = __bool__ = __getitem__ = __add__ = __call__ = look
+    item = to = matmul = __bool__ = __getitem__ = __add__ = __call__ = __contains__ = look
+
+    def __gt__(self, other):
+        return self
 
     def __float__(self):
         self.stack = stack_of(threading.get_ident())[2:]
         return 0.0
+
+    def __format__(self, spec):
+        self.stack = stack_of(threading.get_ident())[2:]
+        return ""
 
     def __index__(self):
         self.stack = stack_of(threading.get_ident())[2:]
@@ -51,7 +60,15 @@ def place_of(step, reader=None):
         (lambda x: time.sleep(x), "time.sleep"),
         (lambda x: x[0], "[]"),
         (lambda x: x + 1, "operator"),
-        (lambda x: 1 if x else 2, "if" if sys.version_info >= (3, 11) else "python"),
+        (lambda x: x[1:], "[]"),
+        (lambda x: f"{x:.3f}", "format"),
+        (lambda x, y=1: x.matmul(x, y), ".matmul"),
+        (lambda x, y=1: x.matmul(y, other=x), ".matmul"),
+        (lambda x: x.matmul(*[1]), "call"),
+        (lambda x: x.to(dtype=x.dtype), ".to(dtype)"),
+        (lambda x: 1 if x else 2, IF),
+        (lambda x: 1 if x > 0 else 2, IF),
+        (lambda x: not x, "if"),
     ],
 )
 def test_the_running_call_is_named(step, call):
@@ -68,6 +85,33 @@ def over_layers(x):
     layers = [x]
     for layer in layers:
         layer(1)
+
+
+def over_layers_and_skips(x, skips=(1,)):
+    ups = [x]
+    for up, skip in zip(ups, skips, strict=True):
+        up(skip)
+
+
+def over_numbered_layers(x):
+    layers = [(1, x)]
+    for _, (scale, layer) in enumerate(layers):
+        x = layer(scale, x)
+
+
+def over_layers_on_one_line(x):
+    layers = [x]
+    for layer in layers: layer(x)  # fmt: skip  # noqa: E701
+
+
+def over_rows_with_a_layer(x, rows=((1, 2),)):
+    for row, _ in rows:
+        x(row)
+
+
+def over_pairs_of_rows(x, rows=(1,), labels=(1,)):
+    for row, label in zip(rows, labels, strict=True):
+        x.matmul(row, label)
 
 
 def in_a_comprehension(x, rows=(1,)):
@@ -88,7 +132,17 @@ def after_a_loop(x, rows=(1,)):
 
 @pytest.mark.parametrize(
     ("step", "variables"),
-    [(over_rows, {"rows"}), (over_layers, set()), (until_done, set()), (after_a_loop, None)],
+    [
+        (over_rows, {"rows"}),
+        (over_rows_with_a_layer, {"rows"}),
+        (over_pairs_of_rows, {"rows", "labels"}),
+        (over_layers, set()),
+        (over_layers_and_skips, set()),
+        (over_numbered_layers, set()),
+        (over_layers_on_one_line, set()),
+        (until_done, set()),
+        (after_a_loop, None),
+    ],
 )
 def test_what_a_loop_runs_over(step, variables):
     line = place_of(step).lines[0]

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import builtins
 import dis
+import re
 import sys
 from bisect import bisect_right
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import takewhile
 from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import Any, NamedTuple
 
@@ -18,6 +21,7 @@ _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
 _LOCALS = ("LOAD_FAST", "LOAD_DEREF")
+_ASSIGNING = ("UNPACK", "STORE_FAST", "STORE_DEREF", "EXTENDED_ARG")
 _PREPARING = ("PRECALL", "PUSH_NULL", "KW_NAMES", "EXTENDED_ARG")
 # Python 3.10 has no separate instruction for a conditional jump back, so there a test cannot be told from a loop.
 _TESTS = ("POP_JUMP_FORWARD_IF", "TO_BOOL", "UNARY_NOT", *(("POP_JUMP_IF",) if sys.version_info >= (3, 12) else ()))
@@ -33,7 +37,7 @@ class _Loop(NamedTuple):
 
 class Bytecode:
     def __init__(self, code: CodeType) -> None:
-        self._code, self._instructions = code, list(dis.get_instructions(code))
+        self._code, self._instructions = code, list(_simple_instructions(code))
         self._offsets = [one.offset for one in self._instructions]
         self._loops = [loop for index in range(len(self._offsets)) if (loop := self._loop_at(index))]
 
@@ -48,16 +52,21 @@ class Bytecode:
             return "call"
         if instruction.opname.endswith(("SUBSCR", "_SLICE")) or instruction.argrepr == "[]":
             return "[]"
-        if instruction.opname.startswith(_TESTS):
+        # From Python 3.13 on, the comparison in `if a > b` also converts its result to a bool.
+        if instruction.opname.startswith(_TESTS) or instruction.argrepr.startswith("bool("):
             return "if"
         if instruction.opname.startswith("FORMAT_"):
             return "format"
         return "operator" if instruction.opname.startswith(("BINARY", "INPLACE", "COMPARE", "UNARY")) else "python"
 
+    def calls(self) -> dict[int, str]:
+        """The name of each call, by offset."""
+        calls = (one.offset for one in self._instructions if one.opname in (*_CALLS, "CALL_FUNCTION_EX"))
+        return {offset: self.running(offset, {}) for offset in calls}
+
     def moves(self) -> dict[int, str]:
         """The calls of `.to` and `.cuda`, by offset."""
-        calls = {one.offset: self._call(at, {}) for at, one in enumerate(self._instructions) if one.opname in _CALLS}
-        return {offset: call for offset, call in calls.items() if call.partition("(")[0] in MOVES}
+        return {offset: call for offset, call in self.calls().items() if call.partition("(")[0] in MOVES}
 
     def loop_over(self, offset: int, outer_lines: set[int]) -> str | None:
         """The local variables that the loops around this offset run over. Loops around `outer_lines` do not count."""
@@ -66,9 +75,7 @@ class Bytecode:
 
     def locals_on(self, line: int) -> frozenset[str]:
         loads = [one for one in self._instructions if one.opname.startswith(_LOCALS)]
-        values = [one.argval for one in loads if line_at(self._code, one.offset) == line]
-        names = {name for value in values for name in (value if isinstance(value, tuple) else [value])}
-        return frozenset(names - {"self", ".0"})
+        return frozenset({one.argval for one in loads if line_at(self._code, one.offset) == line} - {"self", ".0"})
 
     def _loop_at(self, index: int) -> _Loop | None:
         instruction = self._instructions[index]
@@ -94,8 +101,8 @@ class Bytecode:
     def _calls_its_items(self, index: int, offsets: range) -> bool:
         """As `for layer in layers: x = layer(x)` does."""
         body = [(at, one) for at, one in enumerate(self._instructions) if one.offset in offsets]
-        header = self._instructions[index + 1 : index + 5]
-        items = {one.argval for one in header if one.opname == "STORE_FAST"}
+        targets = takewhile(lambda one: one.opname.startswith(_ASSIGNING), self._instructions[index + 1 :])
+        items = {one.argval for one in targets if one.opname.startswith("STORE")}
         callees = (self._instructions[self._callee(at)] for at, one in body if one.opname in _CALLS)
         return any(callee.opname.startswith(_LOCALS) and callee.argval in items for callee in callees)
 
@@ -142,6 +149,17 @@ class Bytecode:
         names = [one.argval.lower() for one in arguments if isinstance(one.argval, str)]
         is_type = names and (names[-1].rstrip("0123456789") in _DTYPES or names[-1].endswith("dtype"))
         return "(dtype)" if is_type and self._instructions[call].arg == 1 else ""
+
+
+def _simple_instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Python 3.13 and newer fuse two loads or stores into one, such as STORE_FAST_LOAD_FAST. This splits them again."""
+    for instruction in dis.get_instructions(code):
+        parts = re.findall("(?:LOAD|STORE)_FAST", instruction.opname)
+        if len(parts) < 2:
+            yield instruction
+            continue
+        for name, variable in zip(parts, instruction.argval, strict=True):
+            yield instruction._replace(opname=name, opcode=dis.opmap[name], argval=variable)
 
 
 def _global_name(name: str, scope: dict[str, Any]) -> str | None:
