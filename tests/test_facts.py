@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fits import LIGHTNINGS, Points, module, needs, quiet, trainer
+from fits import LIGHTNINGS, Points, learner, module, needs, quiet, trainer
 from helpers import GPUDIAG
 from hypothesis import given
 from hypothesis import strategies as st
@@ -86,6 +86,12 @@ def test_the_cores_that_workers_may_use(confined, older_than_the_fit):
             if list(diag.track(loader)) and diag._history.running.facts().loaders["train"].worker_cores:
                 break
     assert facts(diag).loaders["train"].worker_cores == len(cpus)
+
+
+@needs("fastai")
+def test_fastais_planned_steps_are_those_of_all_epochs(tmp_path):
+    learner(tmp_path).fit(2, cbs=(diag := quiet()))
+    assert facts(diag).planned_steps == 16
 
 
 def test_free_shared_memory_is_unknown_where_there_is_none(tmp_path):

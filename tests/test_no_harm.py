@@ -55,6 +55,43 @@ def test_a_learners_own_callback_sees_an_exception_too(tmp_path):
     assert not [name for name, value in vars(learn).items() if type(value).__name__ == "Patch"]
 
 
+class RandomLength:
+    """Asking for a length may draw random numbers, as a sampler does that builds its buckets to count them."""
+
+    def __len__(self):
+        return 64 + int(random.random())
+
+
+class BucketSampler(RandomLength, torch.utils.data.SequentialSampler):
+    pass
+
+
+class ResampledPoints(RandomLength, Points):
+    pass
+
+
+@pytest.mark.parametrize("framework", [*EVERY_FRAMEWORK, "untracked"])
+@pytest.mark.parametrize("owner", ["sampler", "dataset"])
+def test_no_length_is_asked_of_the_users_sampler_or_dataset(framework, owner, tmp_path):
+    def random_state_after(diag):
+        random.seed(1)
+        data = ResampledPoints() if owner == "dataset" else Points()
+        settings = {"sampler": BucketSampler(data)} if owner == "sampler" else {}
+        if framework == "untracked":
+            with diag or torch.enable_grad():
+                fit("loop", tmp_path, None, data, **settings)
+        elif framework == "fastai" and owner == "sampler":  # its loader is its own sampler
+            learn = learner(tmp_path)
+            loader = learn.dls.train
+            loader.__class__ = type("Buckets", (RandomLength, type(loader)), {})
+            learn.fit(1, cbs=diag)
+        else:
+            fit(framework, tmp_path, diag, data, **settings)
+        return random.getstate()
+
+    assert random_state_after(diag := quiet()) == random_state_after(None) and diag.report.steps
+
+
 @pytest.mark.parametrize("framework", EVERY_FRAMEWORK)
 @pytest.mark.parametrize("method", [None, "fork", "spawn"])
 def test_weights_and_random_state_are_bit_identical(framework, method, tmp_path, monkeypatch):

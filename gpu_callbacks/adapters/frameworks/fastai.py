@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -70,8 +69,6 @@ class FastaiAdapter(Adapter):
             return
         monitor = self.begin(callbacks=learn.cbs, top=top)
         monitor.cleanups.append(Patch(learn, "_with_events", self._with_events).undo)
-        with suppress(TypeError):  # the loader may have no length
-            monitor.fit.planned_steps = learn.n_epoch * len(learn.dls.train)
         if any(_is_a(callback, "MixedPrecision", "NonNativeMixedPrecision") for callback in learn.cbs):
             monitor.fit.model.reduced_precision = True
         monitor.start_with(learn.model, asked_before=True)
@@ -128,6 +125,8 @@ class FastaiAdapter(Adapter):
     def _batch_began(self) -> None:
         if monitor := self.monitor:
             monitor.step_began(self.learn.xb)
+            if monitor.fit.planned_steps is None and self.learn.training:  # len(loader) may draw random numbers
+                monitor.fit.planned_steps = self.learn.n_epoch * self.learn.n_iter
 
     @guarded(STEPS)
     def _batch_ended(self) -> None:

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import inspect
 import multiprocessing
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from gpu_callbacks.model.facts import Loader, Model
 from gpu_callbacks.record.data.batches import BatchSizes
+from gpu_callbacks.record.stacks.bytecode import bytecode_of
 
 MOST_LOADERS = 8  # of a collection
+_PLAIN_SAMPLERS = (
+    *(data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler),
+    *(data.DistributedSampler, list, range),
+)
 
 
 def device_of(model: Any) -> str | None:
@@ -143,11 +149,22 @@ def batch_sizes_of(source: Any) -> BatchSizes:
 
 
 def _samples_per_pass(loader: Any) -> int | None:
-    """Only of torch's own batching, whose every batch but the last is full."""
+    """Only with torch's own batching, whose every batch but the last is full, and with torch's own samplers.
+
+    Another sampler may draw random numbers to find its length, so asking it would change the order of the data.
+    """
     batches = loader.batch_sampler if isinstance(loader, DataLoader) else None
-    if type(batches) is not BatchSampler or not isinstance(batches.sampler, Sized):
+    if type(batches) is not BatchSampler or type(sampler := cast(Any, batches.sampler)) not in _PLAIN_SAMPLERS:
+        return None
+    if hasattr(sampler, "data_source") and not _has_a_plain_length(sampler.data_source):
         return None
     try:
-        return len(batches.sampler)
+        return len(sampler)
     except (TypeError, NotImplementedError):  # a dataset need not have a length
         return None
+
+
+def _has_a_plain_length(dataset: Any) -> bool:
+    """Whether its `__len__` only reads a stored number or size, as in `return len(self.files)`."""
+    method = getattr(type(dataset), "__len__", None)
+    return not inspect.isfunction(method) or set(bytecode_of(method.__code__).calls().values()) <= {"len", ".size"}
