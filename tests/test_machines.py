@@ -5,8 +5,8 @@ import pytest
 from helpers import finding, ids, problems
 from synthetic import report_of
 
+from gpu_callbacks.analysis.advice.wheels import has_kernels, install_command
 from gpu_callbacks.analysis.rules.cpu import why_no_gpu
-from gpu_callbacks.analysis.wheels import has_kernels, install_command
 from gpu_callbacks.model.facts import Cuda, Failure, Fit, Gpu, Loader, Machine, Site
 from gpu_callbacks.record import ranks
 from gpu_callbacks.record.host import resources

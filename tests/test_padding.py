@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import gpu_callbacks
-from gpu_callbacks.analysis.frameworks import FASTAI, PLAIN, framework_of
+from gpu_callbacks.analysis.advice.frameworks import FASTAI, PLAIN, framework_of
 from gpu_callbacks.model.facts import Fit, Loader, Machine, Model, Padding, Site
 from gpu_callbacks.record.data.padding import PaddingSampler
 

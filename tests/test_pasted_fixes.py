@@ -4,7 +4,7 @@ import pytest
 from fits import LIGHTNINGS, Points, learner, module, needs, trainer
 from torch.utils.data import DataLoader
 
-from gpu_callbacks.analysis.frameworks import FASTAI, LIGHTNING
+from gpu_callbacks.analysis.advice.frameworks import FASTAI, LIGHTNING
 
 
 def code_of(template, **values):

@@ -30,8 +30,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision import transforms
 from torchvision.transforms import v2
 
-from gpu_callbacks.analysis.remedies import remedy_for
-from gpu_callbacks.analysis.remedies.table import CODE_BY_FRAMEWORK, ROWS
+from gpu_callbacks.analysis.advice.remedies import remedy_for
+from gpu_callbacks.analysis.advice.remedies.table import CODE_BY_FRAMEWORK, ROWS
 from gpu_callbacks.model.facts import Fit, Gpu, Loader
 from gpu_callbacks.record.stacks.frames import stack_of
 from gpu_callbacks.record.stacks.places import StackReader

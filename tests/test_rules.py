@@ -5,9 +5,9 @@ import pytest
 from helpers import finding, ids, problems
 from synthetic import report_of, steady_run
 
+from gpu_callbacks.analysis.advice.wheels import has_kernels, install_command
 from gpu_callbacks.analysis.rule import RULES
 from gpu_callbacks.analysis.rules.cpu import why_no_gpu
-from gpu_callbacks.analysis.wheels import has_kernels, install_command
 from gpu_callbacks.model.facts import Cuda, Fit, Gpu, Loader, Machine, Site
 from gpu_callbacks.model.ids import FINDING_IDS
 from gpu_callbacks.model.tables import RunData

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
-from gpu_callbacks.analysis.plan import Offer, gain, make_plan
-from gpu_callbacks.analysis.workload import Stage, Work, Workers, Workload
+from gpu_callbacks.analysis.predict import fixes
+from gpu_callbacks.analysis.predict.plan import Offer, gain, make_plan
+from gpu_callbacks.analysis.predict.workload import Stage, Work, Workers, Workload
 from gpu_callbacks.model.report import Finding
 
 STEPS = 400

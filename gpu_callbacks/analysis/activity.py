@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from enum import Enum
 
-from gpu_callbacks.analysis.frameworks import Framework
+from gpu_callbacks.analysis.advice.frameworks import Framework
 from gpu_callbacks.model.facts import Fit, Line, Site
 from gpu_callbacks.model.packages import is_a_frameworks, package_of
 

@@ -9,7 +9,7 @@ import numpy as np
 from gpu_callbacks.analysis import rules
 from gpu_callbacks.analysis.accounts import idle_lines, time_parts
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.plan import Offer, gain, make_plan, steady_gain, without_the_explained
+from gpu_callbacks.analysis.predict.plan import Offer, gain, make_plan, steady_gain, without_the_explained
 from gpu_callbacks.analysis.rule import BUSY_PCT, RULES, Unknown
 from gpu_callbacks.analysis.timeline import known
 from gpu_callbacks.analysis.verdict import HEALTHY_GAIN, without_findings

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from gpu_callbacks.analysis.calibrate import workload_of
 from gpu_callbacks.analysis.charges import idle_s
 from gpu_callbacks.analysis.idle import IdleTime
+from gpu_callbacks.analysis.predict.calibration import workload_of
+from gpu_callbacks.analysis.predict.workload import Workload
 from gpu_callbacks.analysis.timeline import Timeline
-from gpu_callbacks.analysis.workload import Workload
 
 MODEL_TOLERANCE = 0.1  # of the measured time
 

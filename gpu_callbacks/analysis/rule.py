@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from gpu_callbacks.analysis.charges import LAUNCHING, Charge, host_s, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.fixes import PLUMBING_S
-from gpu_callbacks.analysis.plan import Offer
+from gpu_callbacks.analysis.predict.fixes import PLUMBING_S
+from gpu_callbacks.analysis.predict.plan import Offer
+from gpu_callbacks.analysis.predict.workload import Fix
 from gpu_callbacks.analysis.timeline import ENOUGH_S, ENOUGH_STEPS
-from gpu_callbacks.analysis.workload import Fix
 from gpu_callbacks.model.report import Finding
 
 COSTLY_SHARE = 0.15  # of the fit after start-up: less is within what a sound job loses here and there

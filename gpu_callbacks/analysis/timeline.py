@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpu_callbacks.analysis.frameworks import Framework, framework_of
+from gpu_callbacks.analysis.advice.frameworks import Framework, framework_of
 from gpu_callbacks.analysis.traced import unseen_work, what_a_trace_lacks
 from gpu_callbacks.model.facts import Fit, Loader
 from gpu_callbacks.model.report import Stretch

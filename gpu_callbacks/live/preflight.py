@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING, TextIO
 
-from gpu_callbacks.analysis.wheels import has_kernels
+from gpu_callbacks.analysis.advice.wheels import has_kernels
 from gpu_callbacks.live.console import say
 from gpu_callbacks.model.containment import log
 from gpu_callbacks.model.errors import CPUFallbackWarning, InputError

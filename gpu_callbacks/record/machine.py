@@ -10,7 +10,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from gpu_callbacks.analysis.wheels import BUILT_FOR_ONE_TORCH, RELEASED_WITH_TORCH, has_kernels
+from gpu_callbacks.analysis.advice.wheels import BUILT_FOR_ONE_TORCH, RELEASED_WITH_TORCH, has_kernels
 from gpu_callbacks.model.facts import Cuda, Gpu, Machine
 from gpu_callbacks.model.version import __version__
 from gpu_callbacks.record.background import Call

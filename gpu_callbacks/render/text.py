@@ -7,7 +7,7 @@ import unicodedata
 from dataclasses import replace
 
 from gpu_callbacks.analysis.activity import library_of
-from gpu_callbacks.analysis.frameworks import framework_of
+from gpu_callbacks.analysis.advice.frameworks import framework_of
 from gpu_callbacks.model.facts import Fit, Site
 from gpu_callbacks.model.report import Diagnosis, Finding, GpuUse, Location, Stretch
 from gpu_callbacks.model.tuning import PERMISSIONS

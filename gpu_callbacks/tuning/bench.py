@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gpu_callbacks.analysis.workers import SPAWN_S
+from gpu_callbacks.analysis.causes.workers import SPAWN_S
 from gpu_callbacks.model.containment import one_line
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.tuning import OK, PERMISSIONS, Change, Kind

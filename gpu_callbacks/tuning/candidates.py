@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from gpu_callbacks.analysis import fixes
+from gpu_callbacks.analysis.causes.workers import best_workers, obstacle, workers_that_fit
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.workers import best_workers, obstacle, workers_that_fit
-from gpu_callbacks.analysis.workload import Workers, Workload
+from gpu_callbacks.analysis.predict import fixes
+from gpu_callbacks.analysis.predict.workload import Workers, Workload
 from gpu_callbacks.model.tuning import PERMISSIONS, Change
 from gpu_callbacks.record.data import datasets
 from gpu_callbacks.record.data.objects import loaders_in

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from gpu_callbacks.analysis.frameworks import Framework
+from gpu_callbacks.analysis.advice.frameworks import Framework
 from gpu_callbacks.analysis.rules.data import slow_loading_without_a_setting
 from gpu_callbacks.model.packages import package_of
 from gpu_callbacks.model.report import Finding

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-from gpu_callbacks.analysis.causes import or_else
+from gpu_callbacks.analysis.advice.frameworks import framework_of
+from gpu_callbacks.analysis.advice.wheels import LEAST_DRIVER, PICKER, has_kernels, install_command, major
+from gpu_callbacks.analysis.causes.culprits import or_else
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.frameworks import framework_of
 from gpu_callbacks.analysis.rule import Unknown, need, rule
-from gpu_callbacks.analysis.wheels import LEAST_DRIVER, PICKER, has_kernels, install_command, major
 from gpu_callbacks.model.facts import Cuda, Fit, Machine
 from gpu_callbacks.model.ids import FINDING_IDS
 from gpu_callbacks.model.report import Finding

@@ -5,18 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
-from gpu_callbacks.analysis.calibrate import cause_of, physical_cores, workers_explain_the_wait
-from gpu_callbacks.analysis.causes import Culprit, how_often, mostly_per_epoch, or_else, slowing_down
+from gpu_callbacks.analysis.causes.culprits import Culprit, how_often, mostly_per_epoch, or_else, slowing_down
+from gpu_callbacks.analysis.causes.loaders import FETCHING, loader_culprits, slow_for_training, slow_stages
+from gpu_callbacks.analysis.causes.workers import WorkerSetting, best_workers, caveats, obstacle
 from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, Charge, host_s, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.loaders import FETCHING, loader_culprits, slow_for_training, slow_stages
-from gpu_callbacks.analysis.plan import Offer
+from gpu_callbacks.analysis.predict import fixes
+from gpu_callbacks.analysis.predict.calibration import cause_of, physical_cores, workers_explain_the_wait
+from gpu_callbacks.analysis.predict.plan import Offer
 from gpu_callbacks.analysis.rule import need_steps, noticeable, per_step_ms, rule, waiter, worth_offering
 from gpu_callbacks.analysis.timeline import known, weighted_mean
 from gpu_callbacks.analysis.verdict import HEALTHY_GAIN
-from gpu_callbacks.analysis.workers import WorkerSetting, best_workers, caveats, obstacle
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import count, millis
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 
-from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.causes.waits import can_end_every_wait
+from gpu_callbacks.analysis.causes.workers import fits_shared_memory
 from gpu_callbacks.analysis.charges import LAUNCHING, host_s, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.plan import Offer
+from gpu_callbacks.analysis.predict import fixes
+from gpu_callbacks.analysis.predict.plan import Offer
+from gpu_callbacks.analysis.predict.workload import Fix
 from gpu_callbacks.analysis.rule import (
     BUSY_PCT,
     IDLE_PCT,
@@ -25,9 +28,6 @@ from gpu_callbacks.analysis.rule import (
 )
 from gpu_callbacks.analysis.timeline import STAGES, known
 from gpu_callbacks.analysis.traced import how_to_see_more
-from gpu_callbacks.analysis.waits import can_end_every_wait
-from gpu_callbacks.analysis.workers import fits_shared_memory
-from gpu_callbacks.analysis.workload import Fix
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import millis, percent
 

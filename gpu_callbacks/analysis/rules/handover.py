@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.calltree import locate
-from gpu_callbacks.analysis.causes import how_often, or_else, times_paid
+from gpu_callbacks.analysis.causes.culprits import how_often, or_else, times_paid
+from gpu_callbacks.analysis.causes.workers import STALE_DATASET
 from gpu_callbacks.analysis.charges import by_idle_time, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.plan import SMALLEST_GAIN, Offer
+from gpu_callbacks.analysis.predict import fixes
+from gpu_callbacks.analysis.predict.plan import SMALLEST_GAIN, Offer
 from gpu_callbacks.analysis.rule import (
     beyond_the_usual,
     need_a_full_fit,
@@ -22,7 +23,6 @@ from gpu_callbacks.analysis.rule import (
     share_pct,
 )
 from gpu_callbacks.analysis.timeline import STAGES, known
-from gpu_callbacks.analysis.workers import STALE_DATASET
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import duration, memory, millis
 

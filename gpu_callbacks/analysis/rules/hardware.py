@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.charges import LOADING, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.plan import Offer
+from gpu_callbacks.analysis.predict import fixes
+from gpu_callbacks.analysis.predict.plan import Offer
 from gpu_callbacks.analysis.rule import (
     IDLE_PCT,
     MAKE_ROOM,

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
-from gpu_callbacks.analysis.calibrate import cause_of
 from gpu_callbacks.analysis.calltree import hottest_library, locate
-from gpu_callbacks.analysis.causes import Culprit, culprits, how_often, mostly_per_epoch, slowing_down
+from gpu_callbacks.analysis.causes.culprits import Culprit, culprits, how_often, mostly_per_epoch, slowing_down
 from gpu_callbacks.analysis.charges import LAUNCHING, Charge, by_idle_time, host_s, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.plan import Offer
+from gpu_callbacks.analysis.predict import fixes
+from gpu_callbacks.analysis.predict.calibration import cause_of
+from gpu_callbacks.analysis.predict.plan import Offer
 from gpu_callbacks.analysis.rule import (
     need_idle_steps,
     need_stacks,

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.plan import Offer
+from gpu_callbacks.analysis.predict.plan import Offer
+from gpu_callbacks.analysis.predict.workload import Fix
 from gpu_callbacks.analysis.rule import gpu_is_the_limit, need_steps, rule
-from gpu_callbacks.analysis.workload import Fix
 from gpu_callbacks.model.facts import Padding
 from gpu_callbacks.model.report import Finding
 

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import median
 
-from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.calltree import locate, total
 from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, Charge, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.plan import Offer
+from gpu_callbacks.analysis.predict import fixes
+from gpu_callbacks.analysis.predict.plan import Offer
 from gpu_callbacks.analysis.rule import RULES, Unknown, costly, need_a_full_fit, need_steps, per_step_ms, rule
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import millis

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.calltree import locate, total
-from gpu_callbacks.analysis.causes import culprits
+from gpu_callbacks.analysis.causes.culprits import culprits
+from gpu_callbacks.analysis.causes.waits import batch_copies, can_end_every_wait, copy_blocks, read_backs
 from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, by_idle_time, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.plan import Offer
+from gpu_callbacks.analysis.predict import fixes
+from gpu_callbacks.analysis.predict.plan import Offer
 from gpu_callbacks.analysis.rule import (
     beyond_the_usual,
     need_gpu,
@@ -18,7 +19,6 @@ from gpu_callbacks.analysis.rule import (
     rule,
     share_pct,
 )
-from gpu_callbacks.analysis.waits import batch_copies, can_end_every_wait, copy_blocks, read_backs
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import millis
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.calltree import locate
-from gpu_callbacks.analysis.causes import or_else
+from gpu_callbacks.analysis.causes.culprits import or_else
+from gpu_callbacks.analysis.causes.loaders import loader_culprits, slow_for_training, slow_stages
+from gpu_callbacks.analysis.causes.workers import best_workers, caveats, obstacle
 from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.loaders import loader_culprits, slow_for_training, slow_stages
-from gpu_callbacks.analysis.plan import Offer
+from gpu_callbacks.analysis.predict import fixes
+from gpu_callbacks.analysis.predict.plan import Offer
 from gpu_callbacks.analysis.rule import beyond_the_usual, costly, need_steps, rule, share_pct, waiter
-from gpu_callbacks.analysis.workers import best_workers, caveats, obstacle
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import duration, millis
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from gpu_callbacks.analysis.frameworks import Framework
+from gpu_callbacks.analysis.advice.frameworks import Framework
 from gpu_callbacks.model.tuning import Change
 from gpu_callbacks.record.data.reachable import Walk, is_a
 from gpu_callbacks.tuning.feed import Feed

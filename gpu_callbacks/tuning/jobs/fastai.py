@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gpu_callbacks.analysis.frameworks import FASTAI, PLAIN
+from gpu_callbacks.analysis.advice.frameworks import FASTAI, PLAIN
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.packages import package_of
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change

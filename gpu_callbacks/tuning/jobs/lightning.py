@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gpu_callbacks.analysis.frameworks import LIGHTNING
+from gpu_callbacks.analysis.advice.frameworks import LIGHTNING
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.tuning import Change
 from gpu_callbacks.record.data.reachable import Walk

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gpu_callbacks.analysis.frameworks import PLAIN
+from gpu_callbacks.analysis.advice.frameworks import PLAIN
 from gpu_callbacks.model.tuning import Change
 from gpu_callbacks.record.data.reachable import Walk
 from gpu_callbacks.tuning.feed import Feed

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gpu_callbacks.analysis.frameworks import transformers_at
+from gpu_callbacks.analysis.advice.frameworks import transformers_at
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
 from gpu_callbacks.tuning.feed import Feed

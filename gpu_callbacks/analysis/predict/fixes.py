@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.charges import LAUNCHING, LOADING
+from gpu_callbacks.analysis.predict.workload import Cause, Fix, Stage, Work, Workers, Workload
 from gpu_callbacks.analysis.timeline import STAGES
-from gpu_callbacks.analysis.workload import Cause, Fix, Stage, Work, Workers, Workload
 
 HANDOVER_S, HANDOVER_S_PER_MIB = 0.001, 0.0007  # a worker puts a batch into shared memory
 RECEIVE_S = 0.002  # and the training thread maps it

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from gpu_callbacks.analysis.workload import Fix, Workload
+from gpu_callbacks.analysis.predict.workload import Fix, Workload
 from gpu_callbacks.model.report import Finding
 
 SMALLEST_GAIN = 1.03  # that a fix must add: stack samples cannot tell less from nothing

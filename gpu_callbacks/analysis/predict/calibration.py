@@ -9,8 +9,8 @@ from math import inf
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.charges import LOADING, Charge, host_s, idle_s
 from gpu_callbacks.analysis.idle import IdleTime
+from gpu_callbacks.analysis.predict.workload import Cause, Stage, Work, Workers, Workload
 from gpu_callbacks.analysis.timeline import STAGES, Timeline, weighted_mean
-from gpu_callbacks.analysis.workload import Cause, Stage, Work, Workers, Workload
 
 WAITING = "waiting for the GPU"
 WAITING_SHARE = 0.2  # of the GPU's time: a host that waits for less is what limits the step

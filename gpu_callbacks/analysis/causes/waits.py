@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from gpu_callbacks.analysis.activity import Activity, lines_of
+from gpu_callbacks.analysis.advice.remedies import remedy_for
 from gpu_callbacks.analysis.calltree import Weighted, function_of, grouped, total
 from gpu_callbacks.analysis.charges import host_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.remedies import remedy_for
 from gpu_callbacks.model.facts import Site
 
 STAGED_MIB = 0.0625  # CUDA may block on a larger copy from pageable memory, even with non_blocking=True

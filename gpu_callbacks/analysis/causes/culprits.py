@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from gpu_callbacks.analysis.advice.remedies import Remedy, Where, remedy_for
 from gpu_callbacks.analysis.calltree import Weighted, grouped, hottest_library, locate, total
 from gpu_callbacks.analysis.charges import Charge, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.remedies import Remedy, Where, remedy_for
 from gpu_callbacks.model.report import Location
 from gpu_callbacks.model.units import millis
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gpu_callbacks.analysis.wheels import is_older
+from gpu_callbacks.analysis.advice.wheels import is_older
 from gpu_callbacks.model.facts import Fit
 
 _PAD_TO_LONGEST = "Pad each batch only to its longest sample: tokenise without padding"

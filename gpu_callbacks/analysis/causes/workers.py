@@ -6,12 +6,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpu_callbacks.analysis import fixes
 from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.causes.waits import copy_blocks
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.plan import SMALLEST_GAIN
-from gpu_callbacks.analysis.waits import copy_blocks
-from gpu_callbacks.analysis.workload import Fix, Workload
+from gpu_callbacks.analysis.predict import fixes
+from gpu_callbacks.analysis.predict.plan import SMALLEST_GAIN
+from gpu_callbacks.analysis.predict.workload import Fix, Workload
 from gpu_callbacks.model.facts import Loader
 from gpu_callbacks.model.units import memory
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from string import Template
 
-from gpu_callbacks.analysis.remedies.signs import Where, loader_of
-from gpu_callbacks.analysis.remedies.table import CODE_BY_FRAMEWORK, ROWS
+from gpu_callbacks.analysis.advice.remedies.signs import Where, loader_of
+from gpu_callbacks.analysis.advice.remedies.table import CODE_BY_FRAMEWORK, ROWS
 from gpu_callbacks.model.facts import Fit, Site
 
 __all__ = ["Remedy", "Where", "remedy_for"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpu_callbacks.analysis.activity import Activity
-from gpu_callbacks.analysis.causes import Culprit, culprits
+from gpu_callbacks.analysis.causes.culprits import Culprit, culprits
 from gpu_callbacks.analysis.charges import idle_s
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.rule import noticeable, worth_offering

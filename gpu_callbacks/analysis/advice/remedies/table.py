@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpu_callbacks.analysis.remedies.signs import (
+from gpu_callbacks.analysis.advice.remedies.signs import (
     Sign,
     Where,
     all_of,

@@ -1,0 +1,1 @@
+"""How long a fit would take with each fix."""
