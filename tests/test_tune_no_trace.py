@@ -18,7 +18,7 @@ from tunables import FRAMEWORKS, ONE_LIGHTNING, Augmented, lightning_module, see
 
 import gpu_callbacks
 from gpu_callbacks import InputError, tune
-from gpu_callbacks.tuning.saved_state import SavedState
+from gpu_callbacks.tuning.state.objects import SavedState
 
 BRIEFLY = {"budget_s": 0.3, "verbose": False}
 
@@ -174,7 +174,7 @@ def test_a_snapshot_restores_in_place_whatever_holds_the_state():
 
 
 def test_weights_that_the_free_memory_cannot_copy_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpu_callbacks.tuning.saved_state.free_ram_mib", lambda: 1)
+    monkeypatch.setattr("gpu_callbacks.tuning.state.objects.free_ram_mib", lambda: 1)
     with pytest.raises(InputError, match=r"needs 4 MiB of RAM"):
         tunable("loop", tmp_path, nn.Linear(1024, 1024)).tune()
 

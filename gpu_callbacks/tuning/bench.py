@@ -19,9 +19,9 @@ from gpu_callbacks.model.units import duration
 from gpu_callbacks.record.data.objects import describe_loader
 from gpu_callbacks.tuning.feed import Feed, TrialOver
 from gpu_callbacks.tuning.jobs.base import Job, set_matmul_precision
-from gpu_callbacks.tuning.process import process_kept, uninterrupted
-from gpu_callbacks.tuning.saved_state import SavedState
 from gpu_callbacks.tuning.speed import Speed
+from gpu_callbacks.tuning.state.objects import SavedState
+from gpu_callbacks.tuning.state.process import process_kept, uninterrupted
 from gpu_callbacks.tuning.timing import Limits
 from gpu_callbacks.tuning.trial_instruments import TrialInstruments
 from gpu_callbacks.tuning.trials import CeilingTrial, FirstBatchesTrial, Held, LoadingTrial, TrialRun

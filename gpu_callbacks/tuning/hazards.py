@@ -18,7 +18,7 @@ from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.record.data.objects import loaders_in
 from gpu_callbacks.record.data.reachable import Walk, fields_of, is_a
 from gpu_callbacks.tuning.loaders import is_fastais, length_of
-from gpu_callbacks.tuning.saved_state import GENERATORS, is_users_class
+from gpu_callbacks.tuning.state.objects import GENERATORS, is_users_class
 
 DISTRIBUTED = (
     "tune cannot try a distributed job: the ranks would choose different settings, and wait for each other. "

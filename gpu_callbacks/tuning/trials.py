@@ -16,8 +16,8 @@ from gpu_callbacks.record.data.objects import batch_sizes_of, describe_loader
 from gpu_callbacks.tuning.batches import copied, moved
 from gpu_callbacks.tuning.jobs.base import Job
 from gpu_callbacks.tuning.loaders import TrialLoader, length_of
-from gpu_callbacks.tuning.process import RandomStates
 from gpu_callbacks.tuning.speed import Rhythm, Speed, Start, speed_of
+from gpu_callbacks.tuning.state.process import RandomStates
 from gpu_callbacks.tuning.timing import Limits, Timing, wait_for
 from gpu_callbacks.tuning.trial_instruments import TrialInstruments
 from gpu_callbacks.tuning.watchdog import Watchdog

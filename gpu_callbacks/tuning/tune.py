@@ -20,11 +20,11 @@ from gpu_callbacks.tuning.bench import Bench
 from gpu_callbacks.tuning.conclusion import conclude
 from gpu_callbacks.tuning.jobs.base import Job
 from gpu_callbacks.tuning.loaders import with_settings
-from gpu_callbacks.tuning.process import process_kept, quiet, uninterrupted
 from gpu_callbacks.tuning.progress import Progress
 from gpu_callbacks.tuning.result import Tuning
-from gpu_callbacks.tuning.saved_state import SavedState
 from gpu_callbacks.tuning.search import Search
+from gpu_callbacks.tuning.state.objects import SavedState
+from gpu_callbacks.tuning.state.process import process_kept, quiet, uninterrupted
 
 
 def tune(

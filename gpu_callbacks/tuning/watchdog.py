@@ -6,7 +6,7 @@ import signal
 import time
 from typing import Any
 
-from gpu_callbacks.tuning.process import on_main_thread
+from gpu_callbacks.tuning.state.process import on_main_thread
 
 
 class Hung(BaseException):
