@@ -1,6 +1,7 @@
 """The instruments, from a running fit to its report. What only the rules decide is in `test_replayed_findings.py`."""
 
 import linecache
+import threading
 import time
 
 import pytest
@@ -148,3 +149,28 @@ def test_a_long_fit_hears_the_diagnosis_once_and_again_when_it_changes(gpu):
     early = gpu.output.partition("GPUDiag  ")[0]
     assert early.count("has given no batch") == 1 and "in download" in early.partition("so far")[0]
     assert early.count("data.io-bound") == 1 and early.count("healthy") == 1
+
+
+def fit_with_a_slow_import_of_ours():
+    import torch
+
+    from gpu_callbacks.live import alerts
+
+    alerts.FIRST_ADVICE_S, alerts.CHECK_EVERY_S = 0.3, 0.1
+    alerts.import_module = lambda name: threading.Event().wait(0.5)
+    net = torch.nn.Linear(1, 1).cuda()
+    with GPUDiag() as diag:
+        for _ in diag.track(range(100), model=net):
+            torch.cuda._sleep(2 * 10**7)
+            net.weight.item()
+    return gpu_callbacks.last()._data.fits[-1].sites
+
+
+def test_our_import_in_mid_fit_is_on_no_line_of_the_users(gpu):
+    sites = gpu(fit_with_a_slow_import_of_ours)
+    assert {site.file for site in sites if site.below and site.below[-1].endswith("import_analysis")} == {None}
+    assert not [site for site in sites if site.file and site.below and site.below[-1].startswith("threading.")]
+
+
+def test_our_import_in_mid_fit_is_no_problem(replayed):
+    assert not problems(replayed(fit_with_a_slow_import_of_ours).report)

@@ -8,6 +8,9 @@ import time
 
 import pytest
 
+from gpu_callbacks.adapters.base import guarded
+from gpu_callbacks.model.packages import is_users_code
+from gpu_callbacks.model.places import Place
 from gpu_callbacks.record.stacks.frames import stack_of, thread_ids
 from gpu_callbacks.record.stacks.places import StackReader
 
@@ -179,3 +182,59 @@ def test_every_running_thread_is_listed():
     listed = thread_ids()
     done.set()
     assert {thread.ident, threading.get_ident()} <= set(listed) and gc.isenabled()
+
+
+@pytest.mark.parametrize(
+    ("file", "module", "is_users"),
+    [
+        ("/home/ann/train.py", "__main__", True),
+        ("/home/ann/datasets.py", "datasets", True),
+        ("/home/ann/ab/cabinet.py", "cabinet", True),
+        ("<ipython-input-3-9f0c>", None, True),
+        ("<string>", "__main__", True),
+        ("<string>", "settings", False),
+        ("<dynamic-code>", "settings", True),
+        ("<frozen importlib._bootstrap>", "importlib._bootstrap", False),
+        (json.__file__, "json", False),
+        ("C:\\env\\Lib\\site-packages\\timm\\layers.py", None, False),
+        ("/home/ann/pytorch/torch/nn/functional.py", "torch.nn.functional", False),
+        (f"/scratch/cache/ab/cab{'x' * 49}.py", "__main__", False),
+        ("<eval_with_key>.3", "__main__", False),
+    ],
+)
+def test_whose_code_a_file_holds(file, module, is_users):
+    assert is_users_code(file, module) == is_users
+
+
+def function_in(module, body, file="/env/site-packages/library.py"):
+    scope = {"__name__": module, "json": json}
+    exec(compile(f"def function(x): return {body}", file, "exec"), scope)
+    return scope["function"]
+
+
+def test_generated_code_counts_as_torchs_under_the_users_line():
+    generated = function_in("__main__", "x.item()", file="<eval_with_key>.3")
+    place = place_of(lambda x: generated(x))
+    assert (place.lines[0].file, place.below) == (__file__, ("torch.generated.function",))
+
+
+@pytest.mark.parametrize(
+    ("module", "body", "is_ours"),
+    [
+        ("gpu_callbacks.live.alerts", "json.dumps(x, default=x.look)", True),
+        ("gpu_callbacks.record.clock.steps", "x.item()", True),
+        ("gpu_callbacks.adapters.loops.passes", "x.item()", True),
+        ("gpu_callbacks.adapters.loops.passes", "json.dumps(x, default=x.look)", False),
+        ("gpu_callbacks.adapters.loops.passes", "next(map(float, [x]))", False),
+    ],
+    ids=["in a library", "in an instrument", "in an adapter", "passed on to Python", "passed on to compiled code"],
+)
+def test_our_own_work_is_on_no_line_of_the_users(module, body, is_ours):
+    ours = function_in(module, body)
+    place = place_of(lambda x: ours(x))
+    assert (place == Place(below=(f"{module}.function",))) == is_ours == (not place.lines)
+
+
+def test_whatever_a_guarded_hook_calls_is_our_own_work():
+    hook = guarded("a part")(function_in("gpu_callbacks.adapters.frameworks.new", "json.dumps(x, default=x.look)"))
+    assert not place_of(lambda x: hook(x)).lines

@@ -110,6 +110,28 @@ def test_the_dispatcher_of_an_older_numpy_is_not_the_users_line(judge):
     assert place.library == "numpy.lib.histograms.histogram"
 
 
+@pytest.mark.parametrize(
+    "generated",
+    [
+        f"/tmp/torchinductor_ann/ab/cab{'x' * 49}.py(210): call",
+        f"/scratch/my cache/7q/c7q{'2' * 49}.py(210): call",
+        f"ab/cab{'x' * 49}.py(210): call",
+        "<eval_with_key>.3(5): forward",
+        "<eval_with_key>.12 from /home/ann/model.py:40 in forward(5): forward",
+        "fx_generated__0123456789abcdef.py(5): forward",
+    ],
+)
+def test_code_that_torch_generated_is_not_the_users(judge, generated):
+    def compiled_step(trace, _):
+        trace.train()
+        trace.item()
+        with trace.python("/home/ann/train.py(3): step", CallFrom="/home/ann/train.py:14"), trace.python(generated):
+            trace.pause(10_000)
+
+    report = judge(Recorder().steps(compiled_step))
+    assert report.idle_lines[0].file == "/home/ann/train.py" and "loop.host-code" not in ids(report)
+
+
 def test_the_stacks_of_older_releases_give_the_users_line(judge):
     trace = Recorder().steps(slow_loader).in_the_old_format()
     for event in trace.events:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from gpu_callbacks.analysis.activity import Activity, calls_a_module, lines_of
 from gpu_callbacks.analysis.calltree import Function, function_of
 from gpu_callbacks.analysis.charges import Charge
+from gpu_callbacks.model.packages import package_of
 
 STALL_S = 0.25  # more than one sample stands for
 SYNC_LINE_SHARE = 1 / 3  # of a line's time: the rest of such a line only picks the value to read
@@ -44,7 +45,7 @@ def mark_one_offs(charges: list[Charge]) -> list[Charge]:
         steps[_kind_of_work(one)] |= {one.site.first_step, one.site.last_step}
 
     def is_one_off(charge: Charge) -> bool:
-        if _is_a_lone_stall(charge):
+        if _is_a_lone_stall(charge) or _is_a_pause_of_our_own(charge):
             return True
         if charge.site.phase == "end" and charge.cause not in (Activity.HOST_CODE, Activity.CALLBACK):
             return charge.cause not in (Activity.CACHE, Activity.RESTART)
@@ -63,6 +64,13 @@ def _is_a_lone_stall(charge: Charge) -> bool:
     if charge.cause in (Activity.CACHE, Activity.CHECKPOINT, Activity.COMPILE) or charge.per_epoch:
         return False
     return site.steps == 1 and site.seconds * (site.held_pct or 0) / 100 > STALL_S
+
+
+def _is_a_pause_of_our_own(charge: Charge) -> bool:
+    """Such as our import of pandas before the first early diagnosis."""
+    site = charge.site
+    is_ours = not site.file and package_of("".join(site.below[:1])) == "gpu_callbacks"
+    return is_ours and site.phase == "between" and site.steps == 1
 
 
 def _kind_of_work(charge: Charge) -> object:

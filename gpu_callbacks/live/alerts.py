@@ -41,10 +41,12 @@ class Alerts:
         Imported on our thread, pandas would stand half-made in `sys.modules`, where other libraries look for it, and
         a loader worker forked meanwhile would inherit its import lock and hang.
         """
-        self.awaits_imports = False
-        import_module("gpu_callbacks.analysis.diagnose")
-        import_module("gpu_callbacks.record.tables")
-        self._has_imports = True
+        try:
+            import_module("gpu_callbacks.analysis.diagnose")
+            import_module("gpu_callbacks.record.tables")
+            self._has_imports = True
+        finally:
+            self.awaits_imports = False
 
     def tick(self) -> float:
         if self._instruments.recording.fit.rank:  # a loop that tracks nothing shows its rank only at its first step

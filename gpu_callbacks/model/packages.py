@@ -1,4 +1,7 @@
-"""Whose code a function is, by its name."""
+"""Whose code a function is, by its file and its name."""
+
+import os
+import re
 
 # These run the user's code, and their own time in a step is overhead that the user did not ask for.
 FRAMEWORKS = (
@@ -12,6 +15,31 @@ _TRAINERS = (
 )
 _TORCH_WRAPPERS = ("__torch_function__", "handle_torch_function", "_wrapped_call_impl", "decorate_context")
 _NUMPY_DISPATCHER = "<__array_function__ internals>"  # the file of a frame around most functions before NumPy 1.25
+INSTALLED_PREFIX = re.compile(r".*(?:-packages|/lib/python3[.\d]*t?)/", re.IGNORECASE)  # of a path with forward slashes
+GENERATED_MODULE = "torch.generated"  # stands for the module of such code, which has a random name or none
+# Inductor's cache, in any folder, holds ab/cab….py, named by a hash of 51 characters. The other two are torch.fx's.
+_GENERATED = re.compile(r"(?:^|[/\\])(\w\w)[/\\]c\1[a-z2-7]{49}\.py$|^<eval_with_key|^fx_generated_")
+_CLOUDPICKLED = "<dynamic-code>"  # the file of a function that was sent to this process, as Ray and Dask do
+_STDLIB = os.path.normcase(os.path.dirname(os.__file__) + os.sep)
+
+
+def is_users_code(file: str, module: str | None = None) -> bool:
+    """As opposed to a library's, Python's own, or generated code.
+
+    `module` is the code's `__name__`, where known. It tells `python -c` from a library's `exec`, and shows a framework
+    that was installed from a checkout.
+    """
+    if is_generated(file) or package_of(module or "") in (*FRAMEWORKS, "torch"):
+        return False
+    if file.startswith("<") and module:
+        return module == "__main__" or file == _CLOUDPICKLED
+    if file.startswith("<"):  # most others are a notebook's cells
+        return not file.startswith(("<frozen", "<string>"))
+    return not (INSTALLED_PREFIX.match(file.replace("\\", "/")) or os.path.normcase(file).startswith(_STDLIB))
+
+
+def is_generated(file: str) -> bool:
+    return _GENERATED.search(file) is not None
 
 
 def is_a_frameworks(function: str) -> bool:

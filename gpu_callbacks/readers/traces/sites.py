@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from gpu_callbacks.model.facts import Line, Operation, Site
+from gpu_callbacks.model.facts import Operation, Site
 from gpu_callbacks.readers.traces.host import Host
 from gpu_callbacks.readers.traces.spans import Spans
-from gpu_callbacks.readers.traces.stacks import Place, Stacks
+from gpu_callbacks.readers.traces.stacks import Stacks
 from gpu_callbacks.readers.traces.steps import Steps
 
 MOST_PLACES = 400  # the time at all others is kept without its stack
@@ -52,18 +52,10 @@ def sites_of(host: Host, stacks: Stacks, steps: Steps, idle: Spans) -> list[Site
     )
     sites = []
     for (trains, fetches, operation, place), figures in zip(totals.index, totals.to_dict("records"), strict=True):
-        site = _site_at(stacks.places[place], names[operation])
+        site = stacks.places[place].as_site(operation=names[operation])
+        site.call = _CALLS.get(names[operation], site.call)
         site.stage, site.phase = "train" if trains else "valid", "fetch" if fetches else "step"
         site.seconds, site.idle_s = round(figures["seconds"], 9), round(figures["idle_s"], 9)
         site.steps, site.first_step, site.last_step = figures["steps"], figures["first_step"], figures["last_step"]
         sites.append(site)
     return sites
-
-
-def _site_at(place: Place, operation: Operation) -> Site:
-    call = _CALLS.get(operation, place.call)
-    site = Site(operation=operation, above=list(place.above), below=list(place.below), call=call, library=place.label)
-    if place.lines:
-        site.file, site.line, site.function = place.lines[0]
-        site.callers = [Line(*line) for line in place.lines[1:]]
-    return site

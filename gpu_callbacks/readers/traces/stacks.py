@@ -6,16 +6,22 @@ import re
 import sys
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
-from gpu_callbacks.model.packages import FRAMEWORKS, only_passes_a_call_on
+from gpu_callbacks.model.packages import (
+    FRAMEWORKS,
+    GENERATED_MODULE,
+    INSTALLED_PREFIX,
+    is_generated,
+    is_users_code,
+    only_passes_a_call_on,
+)
+from gpu_callbacks.model.places import MOST_LINES, Place, UserLine
 from gpu_callbacks.model.tables import Floats
 from gpu_callbacks.readers.traces.events import TORCH_LABELS, Events, Kind
 from gpu_callbacks.readers.traces.spans import Indexes
 
-MOST_LINES = 6  # of the user's, from the innermost
 OUTERMOST_KEPT, INNERMOST_KEPT = 6, 4  # library functions under the user's line
 # The profiler cuts site-packages off a path, so only its name shows that a package is installed.
 _LIBRARIES = frozenset(
@@ -33,24 +39,7 @@ _LIBRARIES = frozenset(
 )
 _FRAME = re.compile(r"(.+)\((\d{1,9})\): (.+)")
 _BUILT_IN = re.compile(r"<built-in (?:function (\w+)|method (\w+) of (\w+))")
-_INSTALLED = re.compile(r".*(?:-packages|/lib/python3[.\d]*)/", re.IGNORECASE)
 _QUALIFIED = {"sleep": "time.sleep", "collect": "gc.collect"}  # The profiler leaves out a built-in's module.
-
-
-class UserLine(NamedTuple):
-    file: str
-    line: int
-    function: str
-
-
-class Place(NamedTuple):
-    """The fields mean what those of a `Site` do."""
-
-    lines: tuple[UserLine, ...] = ()  # innermost first
-    above: tuple[str, ...] = ()
-    below: tuple[str, ...] = ()
-    call: str | None = None
-    label: str | None = None  # of the innermost record_function, where there is no stack
 
 
 class Stacks:
@@ -68,7 +57,7 @@ class Stacks:
         self.has_frames = len(times) > 0
         if not self.has_frames:
             labels = events.of_kind(Kind.ANNOTATION).named(f"(?!{TORCH_LABELS})")
-            times, numbers = self._from_nested(labels, lambda _, label, __: self._number(Place(label=label)))
+            times, numbers = self._from_nested(labels, lambda _, label, __: self._number(Place(library=label)))
         self.times: Floats = np.maximum.accumulate(np.array(times, float))
         self._at_times = np.array([0, *numbers], np.intp)
 
@@ -155,15 +144,15 @@ def _callee(frame: str) -> UserLine | str | None:
     file, line, function = parts.groups()
     if only_passes_a_call_on(file, function):
         return None
+    if is_generated(file):
+        return f"{GENERATED_MODULE}.{function}"
     path = file.replace("\\", "/")
-    within_its_package = _INSTALLED.sub("", path).removeprefix("<frozen ").removesuffix(">")
+    within_its_package = INSTALLED_PREFIX.sub("", path).removeprefix("<frozen ").removesuffix(">")
     module = within_its_package.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
     if module == "torch.autograd.profiler":  # It only puts a label on what its caller does.
         return None
     is_a_script = function == "<module>" and "/" not in path  # It may have a standard module's name.
-    if path == "<string>" or within_its_package != path.removesuffix(">"):
-        return f"{module}.{function}"
-    if module.partition(".")[0] in _LIBRARIES and not is_a_script:
+    if not is_users_code(file) or (module.partition(".")[0] in _LIBRARIES and not is_a_script):
         return f"{module}.{function}"
     return UserLine(file, int(line), function)
 

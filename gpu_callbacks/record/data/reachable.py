@@ -7,8 +7,6 @@ the methods of the built-in type that they extend.
 from __future__ import annotations
 
 import dis
-import os
-import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -28,7 +26,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gpu_callbacks.model.packages import package_of
+from gpu_callbacks.model.packages import is_users_code, package_of
 
 MOST_OBJECTS = 1000  # the nearest ones
 MOST_ITEMS = 16  # of a container; the items of a longer one are taken to be alike, and a few stand for all
@@ -36,7 +34,6 @@ MOST_FIELDS = 64  # of a dictionary with words for keys
 MOST_BYTECODE = 3000  # bytes in all, since decoding them is the slowest part
 _ENTRY_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__")
 _CALLED_BY_LIBRARIES = ("__next__", "forward", "transform", "encodes")
-_STDLIB = os.path.normcase(sysconfig.get_path("stdlib") + os.sep)
 _LEAVES = (type(None), bool, int, float)
 # The attributes of these packages' objects are logs or machinery, and never the samples.
 _UNOPENED_PACKAGES = ("logging", "tqdm", "gpu_callbacks", "plum", "typing", "inspect", "pandas", "pathlib", "numpy")
@@ -77,8 +74,8 @@ def _package_of(value: Any) -> str:
     return package_of(str(type(value).__module__))
 
 
-def is_installed(file: str) -> bool:
-    return "-packages" + os.sep in file or os.path.normcase(file).startswith(_STDLIB) or file.startswith("<frozen")
+def is_users_function(function: FunctionType) -> bool:
+    return is_users_code(function.__code__.co_filename, str(function.__globals__.get("__name__")))
 
 
 def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
@@ -89,7 +86,7 @@ def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def _words_in(function: FunctionType) -> frozenset[str]:
-    if is_installed(function.__code__.co_filename):
+    if not is_users_function(function):
         return frozenset()
     codes = list(_with_inner_code(function.__code__))
     strings = [constant for code in codes for constant in code.co_consts if type(constant) is str]
@@ -155,7 +152,7 @@ class Walk:
             return self._in_object(Reached(value.__self__, is_used, words), value.__func__)
         if type(value) is ModuleType:
             file = vars(value).get("__file__")
-            is_users = type(file) is str and not is_installed(file)
+            is_users = type(file) is str and is_users_code(file, str(vars(value).get("__name__")))
             return [Reached(vars(value)[word], True, words) for word in words & vars(value).keys()] if is_users else []
         inside = self._in_container(reached)
         if type(value) in (list, tuple, dict) or _package_of(value) in _UNOPENED_PACKAGES:

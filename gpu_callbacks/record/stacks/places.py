@@ -3,45 +3,24 @@
 from __future__ import annotations
 
 import inspect
-import os
-import sysconfig
 from collections.abc import Iterable, Mapping
 from itertools import dropwhile, groupby
 from types import CodeType
 from typing import Any, NamedTuple
 
-from gpu_callbacks.model.packages import FRAMEWORKS, only_passes_a_call_on, package_of
+from gpu_callbacks.model.packages import GENERATED_MODULE, is_generated, is_users_code, only_passes_a_call_on
+from gpu_callbacks.model.places import MOST_LINES, Place, UserLine
 from gpu_callbacks.record.stacks.bytecode import bytecode_of, line_at
 from gpu_callbacks.record.stacks.frames import Frame
 
-MOST_LINES = 6  # of the user's, from the innermost
 INNERMOST_KEPT = 6  # library functions; beyond these, only where the stack enters and leaves each package
 MOST_STACKS_KEPT = 500
-_STDLIB = os.path.normcase(sysconfig.get_path("stdlib") + os.sep)
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 _PASS_THROUGH = ("gpu_callbacks.", "torch._dynamo.eval_frame.", "torch._compile.")
-
-
-class UserLine(NamedTuple):
-    file: str
-    line: int
-    function: str
-    loop_over: str | None
-
-
-class Place(NamedTuple):
-    """The fields mean what those of a `Site` do."""
-
-    lines: tuple[UserLine, ...] = ()  # innermost first
-    above: tuple[str, ...] = ()
-    below: tuple[str, ...] = ()
-    call: str | None = None
-    callback: str | None = None
-
-    @classmethod
-    def from_json(cls, fields: list[Any]) -> Place:
-        lines, above, below, call, callback = fields
-        return cls(tuple(UserLine(*line) for line in lines), tuple(above), tuple(below), call, callback)
+# These never run a part of the user's training, so whatever they call is our own work. An adapter's other functions
+# may be wrappers, which pass the user's call on.
+_OWN_WORK = ("gpu_callbacks.live.", "gpu_callbacks.record.", "gpu_callbacks.adapters.base.")
+_CALLS_THAT_PASS_ON = ("call", "iter", "next")
 
 
 class _Function(NamedTuple):
@@ -90,6 +69,8 @@ class StackReader:
             for code, offset, scope in self._within_the_loop(stack)
             if not only_passes_a_call_on(code.co_filename, code.co_name)
         ]
+        if own := self._own_work(frames):
+            return Place(below=(own,))
         lines: list[UserLine] = []
         above: list[str] = []
         below: list[str] = []
@@ -108,6 +89,14 @@ class StackReader:
             inner = code if function.is_users else None
         call = self._running(*frames[0]) if frames else None
         return Place(tuple(lines[:MOST_LINES]), _condensed(above, 1), _condensed(below, INNERMOST_KEPT), call, callback)
+
+    def _own_work(self, frames: list[Frame]) -> str | None:
+        """The function of ours that this stack works for, if any. No line of the user's is to blame for that time."""
+        names = [self._function(code, scope).name for code, _, scope in frames]
+        ends_in_an_adapter = names and names[0].startswith("gpu_callbacks.adapters.")
+        if ends_in_an_adapter and self._running(*frames[0]) not in _CALLS_THAT_PASS_ON:
+            return names[0]
+        return next((name for name in names if name.startswith(_OWN_WORK)), None)
 
     def copies(self) -> list[Place]:
         """The calls of `.to` and `.cuda` that run in every step, in the user's functions that were seen."""
@@ -154,18 +143,12 @@ class StackReader:
 
     def _learn(self, code: CodeType, module: str) -> _Function:
         file = code.co_filename
-        installed = (
-            "-packages" + os.sep in file
-            or os.path.normcase(file).startswith(_STDLIB)
-            or (file[:1] == "<" and module != "__main__")
-            or package_of(module) in (*FRAMEWORKS, "torch")
-        )
-        is_users = file == self._user_file or not installed
+        is_users = file == self._user_file or is_users_code(file, module)
         if is_users:
             self.user_files.add(file)
         if (is_users and "autocast" in code.co_names) or code.co_name == "decorate_autocast":
             self.saw_autocast = True
-        name = f"{module}.{getattr(code, 'co_qualname', code.co_name)}"
+        name = f"{GENERATED_MODULE if is_generated(file) else module}.{getattr(code, 'co_qualname', code.co_name)}"
         self._functions[id(code)] = function = _Function(code, is_users, name, self._callbacks.get(id(code)))
         return function
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpu_callbacks.model.facts import Line, Site
+from gpu_callbacks.model.places import Place, UserLine
 from gpu_callbacks.model.secrets import masked_code
-from gpu_callbacks.record.stacks.places import Place, UserLine
 
 MOST_SITES = 120  # beyond the largest, a place keeps only its outline
 ENOUGH_LOOKS = 8  # at one call, to know whether it blocks
@@ -106,18 +106,7 @@ def _outline(place: Place) -> Place:
 
 
 def make_site(stage: str, phase: str, place: Place) -> Site:
-    lines = [_line(line) for line in place.lines]
-    innermost = vars(lines[0]) if lines else {}
-    return Site(
-        stage,
-        phase,
-        **innermost,
-        callers=lines[1:],
-        above=list(place.above),
-        below=list(place.below),
-        call=place.call,
-        callback=place.callback,
-    )
+    return place.as_site(_line, stage=stage, phase=phase)
 
 
 def _line(line: UserLine) -> Line:

@@ -9,10 +9,11 @@ from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpu_callbacks.model.facts import Site
+from gpu_callbacks.model.places import Place
 from gpu_callbacks.record.recording import STEP_FIELDS, Recording
 from gpu_callbacks.record.stacks.frames import Anchor, Frame, stack_of, thread_ids
 from gpu_callbacks.record.stacks.gil import LATE_S, GilWait, interval_is_a_samplers
-from gpu_callbacks.record.stacks.places import Place, StackReader
+from gpu_callbacks.record.stacks.places import StackReader
 from gpu_callbacks.record.stacks.probes import CallProbe, GpuQueue
 from gpu_callbacks.record.stacks.tally import Sighting, Tally, Total, Totals, add_to, make_site
 

@@ -23,10 +23,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from gpu_callbacks.model.places import Place
 from gpu_callbacks.record.host.schedstat import RunQueue
 from gpu_callbacks.record.stacks.frames import SAFE, stack_of
 from gpu_callbacks.record.stacks.gil import PATIENT_INTERVAL_S, GilWait
-from gpu_callbacks.record.stacks.places import Place, StackReader
+from gpu_callbacks.record.stacks.places import StackReader
 from gpu_callbacks.record.stacks.tally import Sighting, Tally, Total
 
 REPORT_EVERY_S = 0.2

@@ -23,10 +23,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from gpu_callbacks.model.errors import InputError
-from gpu_callbacks.model.packages import package_of
+from gpu_callbacks.model.packages import is_users_code, package_of
 from gpu_callbacks.model.units import memory
 from gpu_callbacks.record.data.batches import MIB
-from gpu_callbacks.record.data.reachable import Walk, is_a, is_installed
+from gpu_callbacks.record.data.reachable import Walk, is_a, is_users_function
 from gpu_callbacks.record.host.resources import free_ram_mib
 from gpu_callbacks.tuning.batches import with_each_tensor
 
@@ -81,7 +81,7 @@ class SavedState:
         for value, _, _ in Walk(roots):
             if is_a(value, GENERATORS):
                 self._note_generator(value)
-            elif type(value) is FunctionType and not is_installed(value.__code__.co_filename):
+            elif type(value) is FunctionType and is_users_function(value):
                 unset = [name for name in value.__code__.co_names if value.__globals__.get(name, False) is None]
                 self._undo.append(partial(value.__globals__.update, dict.fromkeys(unset)))
 
@@ -245,7 +245,7 @@ def _is_opened(value: Any, in_data: bool) -> bool:
 
 def is_users_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return kind.__module__ == "__main__" or (file is not None and not is_installed(file))
+    return kind.__module__ == "__main__" or (file is not None and is_users_code(file))
 
 
 def _may_hide_its_state(value: Any) -> bool:
