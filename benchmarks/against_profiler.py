@@ -13,8 +13,8 @@ from jobs import SHAPES, Net, repeats_per_ms
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from gpu_callbacks import GPUDiag
-from gpu_callbacks.analysis.charges import idle_s
-from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.ledger import idle_s
+from gpu_callbacks.analysis.sources import evidence_of
 from gpu_callbacks.readers.load import read
 
 MARGIN_PCT = 10  # in points of utilisation, and of the fit's time for the idle time
@@ -58,9 +58,9 @@ def profilers_figures(events):
 def our_figures(folder):
     """The idle time is the sum of what the rules share out among causes."""
     run = read(folder)
-    fit = Evidence(run, run.fits[0])
-    idle = idle_s(fit.idle.charges) + sum(fit.idle.unblocked_copy_s.values())
-    return Figures(fit.steady_s, fit.steady_util_pct, idle if fit.idle.steps_are_known else None)
+    fit = evidence_of(run, run.fits[0])
+    idle = idle_s(fit.ledger.entries) + sum(fit.ledger.unblocked_copy_s.values())
+    return Figures(fit.steady_s, fit.steady_util_pct, idle if fit.ledger.steps_are_known else None)
 
 
 def judge(ours, profilers):

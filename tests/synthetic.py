@@ -61,7 +61,7 @@ def steady_run(
         "model": Model(1000, "float32", 100.0, reduced_precision=True),
         "loaders": {"train": loader},
         "sites": list(sites)
-        or [Site(activity="torch", seconds=ends[-1] / 10), Site(activity="sync", seconds=ends[-1])],
+        or [Site(activity="launch", seconds=ends[-1] / 10), Site(activity="sync", seconds=ends[-1])],
     }
     return RunData([Fit(**{**defaults, **facts})], table(STEP_COLUMNS, rows), table(SAMPLE_COLUMNS, readings))
 

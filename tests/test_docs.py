@@ -39,10 +39,10 @@ def test_every_example_runs(page, tmp_path, monkeypatch, shell):
     for function in rule.RULES:
         from synthetic import steady_run
 
-        from gpu_callbacks.analysis.evidence import Evidence
+        from gpu_callbacks.analysis.sources import evidence_of
 
         run = steady_run(data_ms=20, columns={"other_ms": 20, "data_ms": 0})
-        assert function(Evidence(run, run.fits[0])).finding.cost_s == pytest.approx(4, rel=0.01)
+        assert function(evidence_of(run, run.fits[0])).finding.cost_s == pytest.approx(4, rel=0.01)
 
 
 def test_every_finding_is_explained():

@@ -1,5 +1,7 @@
 """The rules on small runs, where the right answer can be worked out by hand."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from helpers import finding, ids, problems
@@ -14,6 +16,7 @@ from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.record.host.resources import Cores
 from gpu_callbacks.record.machine import has_nvidia_card
 from gpu_callbacks.render.report import report_on
+from gpu_callbacks.storage.upgrade import upgraded
 
 COMPUTES = {"loader_cpu_pct": 98}
 
@@ -61,7 +64,7 @@ def test_one_core_gets_no_more_workers():
 
 
 def test_a_transform_outside_the_workers_is_not_blamed_on_their_cores():
-    sites = [line("python", 10, phase="fetch"), line("sync", 4)]
+    sites = [line("host_code", 10, phase="fetch"), line("sync", 4)]
     slow = report_of(data_ms=50, loader=Loader(8, 32), sites=sites, columns={"wait_cpu_pct": 99}).findings[0]
     assert (slow.id, slow.change, slow.location.line) == ("data.cpu-bound", {}, 7)
 
@@ -111,10 +114,9 @@ def test_pinning_is_advised_only_with_workers():
 @pytest.mark.parametrize(
     ("site", "expected"),
     [
-        (line("python", 30), ["loop.host-code"]),
-        (line("op", 30), ["loop.host-code"]),
-        (line("python", 30, steps=1), []),
-        (line("python", 30, callback="Plotter"), ["loop.callbacks"]),
+        (line("host_code", 30), ["loop.host-code"]),
+        (line("host_code", 30, steps=1), []),
+        (line("host_code", 30, callback="Plotter"), ["loop.callbacks"]),
         (line("cache", 30, callback="Plotter"), ["loop.cache-clearing"]),
     ],
 )
@@ -124,14 +126,18 @@ def test_idle_time_goes_to_what_the_host_was_doing(site, expected):
     assert not expected or report.findings[0].speedup == pytest.approx(4, rel=0.05)
 
 
-def test_a_slow_line_that_only_waits_for_a_busy_gpu_is_not_blamed():
-    assert problems(report_of(gpu_ms=38, host_ms=40, sites=[line("op", 38), Site(activity="torch", seconds=2)])) == []
+@pytest.mark.parametrize(("gpu_ms", "expected"), [(10, ["loop.host-code"]), (38, [])])
+def test_a_slow_operation_that_release_0_1_saw_is_blamed_unless_it_waits_for_a_busy_gpu(gpu_ms, expected):
+    run = steady_run(gpu_ms=gpu_ms, host_ms=40, sites=[line("op", 7.6), Site(activity="torch", seconds=0.4)])
+    [fit] = run.fits
+    assert problems(report_on(replace(run, fits=[upgraded(fit)]))) == expected
+    assert upgraded(upgraded(fit)) == upgraded(fit) != fit
 
 
 def test_a_larger_batch_must_fit_in_memory():
     def advice(peak):
         return report_of(
-            steps=2000, gpu_ms=1, host_ms=10, sites=[Site(activity="torch", seconds=20)], peak_allocated_mib=peak
+            steps=2000, gpu_ms=1, host_ms=10, sites=[Site(activity="launch", seconds=20)], peak_allocated_mib=peak
         ).findings[0]
 
     assert [advice(peak).change for peak in (800.0, 4000.0, 12500.0)] == [{"batch_size": 512}, {"batch_size": 128}, {}]
@@ -178,7 +184,7 @@ def test_ranks_that_are_equally_slow_have_no_straggler():
 
 
 def test_users_text_cannot_drive_the_terminal():
-    site = Site(activity="python", file="a\x1b[2J.py", line=1, function="f", source="x\r\ny", seconds=30, steps=9)
+    site = Site(activity="host_code", file="a\x1b[2J.py", line=1, function="f", source="x\r\ny", seconds=30, steps=9)
     text = str(report_of(gpu_ms=10, host_ms=40, sites=[site]))
     assert "a\\x1b[2J.py:1 in f:  x\\r\\ny" in text
 

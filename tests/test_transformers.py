@@ -237,7 +237,7 @@ def test_a_smaller_batch_is_for_each_gpu_and_keeps_the_accumulation():
     [(32, "With gradient_accumulation_steps=2, each update"), (2, "Even with gradient_accumulation_steps=1")],
 )
 def test_a_larger_batch_takes_the_place_of_accumulation(accumulation, advice):
-    launching = [Site(activity="torch", seconds=4)]
+    launching = [Site(activity="launch", seconds=4)]
     report = report_of(source="transformers", gpu_ms=1, host_ms=20, sites=launching, accumulation=accumulation)
     assert f"per_device_train_batch_size=512)\n{advice}" in finding(report, "gpu.small-batches").fix
 

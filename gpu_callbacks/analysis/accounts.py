@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.activity import LOADING, Activity
 from gpu_callbacks.analysis.calltree import Weighted, grouped, own_line, total
-from gpu_callbacks.analysis.charges import LOADING, Charge, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.ledger import Entry, idle_s
 from gpu_callbacks.analysis.timeline import STAGES
 from gpu_callbacks.model.facts import Site
 from gpu_callbacks.model.report import TIME_PARTS, IdleLine
@@ -15,13 +15,13 @@ _OWN_PARTS = {Activity.CALLBACK: "callbacks", Activity.CHECKPOINT: "checkpoint"}
 
 
 def time_parts(fit: Evidence) -> dict[str, float | None]:
-    if fit.from_outside or fit.framework.only_checks_the_machine:
+    if not fit.sees_steps or fit.only_checks_the_machine:
         return dict.fromkeys(TIME_PARTS)
     parts = dict.fromkeys(TIME_PARTS, 0.0)
     parts["validation"] = float((fit.valid.seconds - fit.valid.paused).sum())
-    for charge in fit.idle.charges:
-        if name := _part_of(charge):
-            parts[name] += charge.idle_s
+    for entry in fit.ledger.entries:
+        if name := _part_of(entry):
+            parts[name] += entry.idle_s
     # Steps that were still queued when the fit ended may take it past its end.
     spent_s = sum(parts.values())
     scale = fit.steady_s / spent_s if spent_s > max(fit.steady_s, 0) else 1.0
@@ -30,25 +30,25 @@ def time_parts(fit: Evidence) -> dict[str, float | None]:
     return {name: round(seconds, 6 if fit.is_exact else 4) for name, seconds in parts.items()}
 
 
-def _part_of(charge: Charge) -> str | None:
+def _part_of(entry: Entry) -> str | None:
     """None for what is counted with the steps, of training or of validation."""
-    outside_steps = charge.site.phase in ("between", "end") or (charge.cause is Activity.RESTART and charge.site.below)
-    if charge.stage == "valid" and not outside_steps:
+    outside_steps = entry.phase in ("between", "end") or (entry.cause is Activity.RESTART and entry.site.below)
+    if entry.stage == "valid" and not outside_steps:
         return None
-    if charge.cause in _OWN_PARTS:
-        return _OWN_PARTS[charge.cause]
-    if charge.site.phase == "fetch" or charge.cause in (*LOADING, Activity.RESTART):
+    if entry.cause in _OWN_PARTS:
+        return _OWN_PARTS[entry.cause]
+    if entry.phase == "fetch" or entry.cause in (*LOADING, Activity.RESTART):
         return "data"
     return "other" if outside_steps else None
 
 
 def idle_lines(fit: Evidence) -> list[IdleLine]:
     """While training waits for workers, the lines that run are theirs."""
-    if fit.on_cpu or fit.lack:
+    if fit.on_cpu or fit.flaw:
         return []
-    weighted: Weighted = [(one.site, one.idle_s) for one in fit.idle.charges if one.cause is not Activity.WORKERS]
+    weighted: Weighted = [(one.site, one.idle_s) for one in fit.ledger.entries if one.cause is not Activity.WORKERS]
     for stage in STAGES:
-        waited_s, in_workers = idle_s(fit.idle.of(Activity.WORKERS, stage=stage)), fit.idle.in_workers(stage)
+        waited_s, in_workers = idle_s(fit.ledger.of(Activity.WORKERS, stage=stage)), fit.in_workers(stage)
         fetching_s = max(total(in_workers), waited_s)
         weighted += [(site, waited_s * seconds / fetching_s) for site, seconds in in_workers if waited_s]
     found = []

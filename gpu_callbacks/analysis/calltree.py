@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from gpu_callbacks.analysis.activity import library_of, lines_of
+from gpu_callbacks.analysis.frames import library_of, lines_of
+from gpu_callbacks.analysis.ledger import Entry, idle_s
 from gpu_callbacks.model.facts import Line, Site
 from gpu_callbacks.model.report import Location
 
@@ -82,3 +83,10 @@ def _hottest_function(weighted: Weighted) -> Function | None:
     # The time is spread over helpers, so it goes to the smallest caller that holds most of it.
     holders = [function for function, seconds in inclusive.items() if seconds > whole / 2]
     return min(holders, key=inclusive.__getitem__, default=None)
+
+
+def by_idle_time(entries: list[Entry]) -> Weighted:
+    """To locate a cause. One that costs nothing now, and would after another fix, goes by its host time."""
+    if idle_s(entries) > 0:
+        return [(one.site, one.idle_s) for one in entries if one.idle_s]
+    return [(one.site, one.host_s) for one in entries if not one.waiting]

@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 
 from gpu_callbacks.analysis.diagnose import diagnose
+from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.pace import Pace, pace_of
-from gpu_callbacks.analysis.timeline import ENOUGH_STEPS, Timeline, known
+from gpu_callbacks.analysis.sources import evidence_of
+from gpu_callbacks.analysis.timeline import ENOUGH_STEPS, known
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.report import Diagnosis
 from gpu_callbacks.model.tables import FLOAT, RunData
@@ -82,7 +84,7 @@ class Comparison:
 
 def compare(before: RunData, after: RunData, before_fit: int | None = None, after_fit: int | None = None) -> Comparison:
     """Compare a fit of each run, by default the latest."""
-    old, new = _timeline(before, before_fit, "before"), _timeline(after, after_fit, "after")
+    old, new = _evidence(before, before_fit, "before"), _evidence(after, after_fit, "after")
     old_report, new_report = diagnose(before, old.facts.fit), diagnose(after, new.facts.fit)
     differences = _differences(old, new)
     if reason := _why_no_speed(old, new, "before") or _why_no_speed(new, old, "after"):
@@ -90,7 +92,7 @@ def compare(before: RunData, after: RunData, before_fit: int | None = None, afte
         return Comparison(*sides, differences=differences, notes=[f"speed cannot be compared: {reason}"])
 
     unit: Unit
-    if old.framework.times_a_command:
+    if old.times_a_command:
         unit, notes = "command", ["a watched command has one wall time, which includes its start-up"]
         was, now = (Pace({"wall": 1000 * (one.wall_s or 0)}) for one in (old, new))
         noise_pct = max(COMMAND_NOISE_PCT, 100 * 1000 * COMMAND_NOISE_S / was.total)
@@ -117,9 +119,9 @@ def compare(before: RunData, after: RunData, before_fit: int | None = None, afte
     return Comparison(*sides, outcome, unit, total, round(noise_pct, 2), moved, parts, differences, notes)
 
 
-def _timeline(run: RunData, number: int | None, name: str) -> Timeline:
+def _evidence(run: RunData, number: int | None, name: str) -> Evidence:
     try:
-        return Timeline(run, run.ranks(number)[0])
+        return evidence_of(run, run.ranks(number)[0])
     except InputError as error:
         raise InputError(f"in the run {name}, {error}") from None
 
@@ -139,37 +141,37 @@ def _side(report: Diagnosis, one_off_s: float | None = None) -> Side:
     )
 
 
-def _why_no_speed(fit: Timeline, other: Timeline, name: str) -> str | None:
-    if fit.framework.times_a_command and other.framework.times_a_command:
+def _why_no_speed(fit: Evidence, other: Evidence, name: str) -> str | None:
+    if fit.times_a_command and other.times_a_command:
         ran = fit.wall_s and fit.facts.finished and not fit.facts.failure
         return None if ran else f"the command {name} failed or did not finish"
     if fit.is_exact and not len(fit.train):
         return f"the trace {name} shows no steps after start-up"
-    if fit.from_outside:
-        kind = "a watched command" if fit.framework.times_a_command else "an nvidia-smi log"
-        both_outside = fit.framework.times_a_command and other.from_outside
+    if not fit.sees_steps:
+        kind = "a watched command" if fit.times_a_command else "an nvidia-smi log"
+        both_outside = fit.times_a_command and not other.sees_steps
         return None if both_outside else f"the run {name} is {kind}, which has no steps"
     if not fit.has_steps or fit.steady_s <= 0:
         return f"the run {name} has fewer than {ENOUGH_STEPS} timed training steps"
     return None
 
 
-def _batch_sizes(fit: Timeline) -> pd.Series[float]:
+def _batch_sizes(fit: Evidence) -> pd.Series[float]:
     sizes = fit.steps.batch_size[fit.steps.stage == "train"].astype(FLOAT)
     return sizes.where(sizes > 0).fillna(fit.loader().batch_size or np.nan)
 
 
-def _work(fit: Timeline, unit: Unit) -> pd.Series[float]:
+def _work(fit: Evidence, unit: Unit) -> pd.Series[float]:
     """The units of each training step."""
     sizes = _batch_sizes(fit)
     return sizes * fit.facts.world_size if unit == "sample" else pd.Series(1.0, sizes.index)
 
 
-def _has_several_epochs(fit: Timeline) -> bool:
+def _has_several_epochs(fit: Evidence) -> bool:
     return bool(fit.train["first"].any())  # The first epoch's first step is start-up, and is not among these rows.
 
 
-def _caveats(old: Timeline, new: Timeline, unit: Unit) -> list[str]:
+def _caveats(old: Evidence, new: Evidence, unit: Unit) -> list[str]:
     notes = []
     if unit == "step":
         notes.append("batch sizes are unknown, so times are per step: fair only if the size is the same")
@@ -193,16 +195,16 @@ def _note_on_what_is_left_out(before: Side, after: Side) -> list[str]:
     return [f"start-up and one-off costs, which are left out, went from {duration(was_s)} to {duration(now_s)}"]
 
 
-def _settings(fit: Timeline) -> dict[str, Any]:
+def _settings(fit: Evidence) -> dict[str, Any]:
     facts, machine = fit.facts, fit.facts.machine
-    cards = machine.gpus if fit.from_outside and facts.gpu is None else [facts.card]
+    cards = machine.gpus if not fit.sees_steps and facts.gpu is None else [facts.card]
     settings = {
         **machine.versions,
         "framework": fit.framework.name,
         "device": facts.device,
         "gpu": ", ".join(sorted({card.name for card in cards if card.name})) or machine.versions.get("gpu"),
         "gpu_memory_mib": fit.total_mib,
-        "ranks": None if fit.from_outside else facts.world_size,
+        "ranks": None if not fit.sees_steps else facts.world_size,
         "system": machine.system,
         "architecture": machine.architecture,
         "cores": machine.cores,
@@ -220,7 +222,7 @@ def _settings(fit: Timeline) -> dict[str, Any]:
     return settings
 
 
-def _differences(old: Timeline, new: Timeline) -> list[Difference]:
+def _differences(old: Evidence, new: Evidence) -> list[Difference]:
     """What one run did not record is not a difference."""
     after = _settings(new)
     pairs = ((name, value, after.get(name)) for name, value in _settings(old).items())

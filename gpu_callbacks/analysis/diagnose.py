@@ -11,6 +11,7 @@ from gpu_callbacks.analysis.accounts import idle_lines, time_parts
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.predict.plan import Offer, gain, make_plan, steady_gain, without_the_explained
 from gpu_callbacks.analysis.rule import BUSY_PCT, RULES, Unknown
+from gpu_callbacks.analysis.sources import evidence_of
 from gpu_callbacks.analysis.timeline import known
 from gpu_callbacks.analysis.verdict import HEALTHY_GAIN, without_findings
 from gpu_callbacks.model.containment import one_line, tell
@@ -29,7 +30,7 @@ _told: dict[str, str] = {}
 
 def diagnose(run: RunData, number: int | None = None) -> Diagnosis:
     """Of one fit, by default the latest. With several ranks, the figures are the lowest rank's."""
-    fit = Evidence(run, run.ranks(number)[0])
+    fit = evidence_of(run, run.ranks(number)[0])
     facts = fit.facts
     offers, not_checked = _apply_rules(fit)
     everything = _report(fit, offers)
@@ -57,7 +58,7 @@ def diagnose(run: RunData, number: int | None = None) -> Diagnosis:
         device=facts.device,
         device_name=facts.card.name or next((use.name for use in _gpu_uses(fit)), facts.machine.versions.get("gpu")),
         ranks=facts.world_size,
-        steps=None if fit.from_outside else int((fit.steps.stage == "train").sum()),
+        steps=None if not fit.sees_steps else int((fit.steps.stage == "train").sum()),
         wall_s=fit.wall_s,
         samples_per_s=known(sum(filter(None, rates))) if rates[0] else None,
         gpu_util_pct=fit.util_pct,
@@ -80,9 +81,9 @@ def _apply_rules(fit: Evidence) -> tuple[list[Offer], list[NotChecked]]:
     facts, not_checked = fit.facts, []
     results: list[Offer | Finding | None] = []
     for rule, ids in RULES.items():
-        if fit.framework.only_checks_the_machine and not ids[0].startswith("cpu."):
+        if fit.only_checks_the_machine and not ids[0].startswith("cpu."):
             continue
-        if matches(ids[0], fit.framework.never_shows):
+        if matches(ids[0], fit.never_shows):
             not_checked += [NotChecked(name, _NOT_RECORDED) for name in ids]
             continue
         try:
@@ -114,7 +115,7 @@ def _report(fit: Evidence, offers: list[Offer]) -> tuple[list[Finding], list[Pla
     offers = without_the_explained(offers)
     plan = make_plan(fit.workload, offers) if any(offer.fix for offer in offers) else []
     whole_gain = steady_gain(fit.workload, plan) if plan else 1.0
-    if whole_gain < WORTH_A_NOTE or fit.steady_s * (1 - 1 / whole_gain) < fit.hiccup_s:
+    if whole_gain < WORTH_A_NOTE or fit.steady_s * (1 - 1 / whole_gain) < fit.smallest_cost_s:
         plan = []
     healthy_anyway = whole_gain < HEALTHY_GAIN and (fit.training_util_pct or 100) >= BUSY_PCT
     small = [offer.finding.id for offer in plan if offer.needs_gain and healthy_anyway]

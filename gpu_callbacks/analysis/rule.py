@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from gpu_callbacks.analysis.charges import LAUNCHING, Charge, host_s, idle_s
+from gpu_callbacks.analysis.activity import LAUNCHING
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.ledger import Entry, host_s, idle_s
 from gpu_callbacks.analysis.predict.fixes import PLUMBING_S
 from gpu_callbacks.analysis.predict.plan import Offer
 from gpu_callbacks.analysis.predict.workload import Fix
-from gpu_callbacks.analysis.timeline import ENOUGH_S, ENOUGH_STEPS
+from gpu_callbacks.analysis.timeline import ENOUGH_S
 from gpu_callbacks.model.report import Finding
 
 COSTLY_SHARE = 0.15  # of the fit after start-up: less is within what a sound job loses here and there
@@ -19,7 +20,6 @@ USUAL_SHARE = 0.06
 BUSY_PCT = 70  # well-fed real jobs reach this and no more, between launches and copies
 IDLE_PCT = 50  # below this, "idle much of the time" is plainly true
 MAKE_ROOM = "Find it with nvidia-smi and stop it if it is yours, or pick a free card with CUDA_VISIBLE_DEVICES"
-LIGHT_FIT = "a light fit takes no stack samples"
 
 Rule = Callable[[Evidence], Offer | Finding | None]
 RULES: dict[Rule, tuple[str, ...]] = {}
@@ -42,23 +42,23 @@ def rule(*ids: str) -> Callable[[R], R]:
 
 
 def costly(fit: Evidence, seconds: float) -> bool:
-    return seconds > max(COSTLY_SHARE * fit.judged_s, fit.hiccup_s)
+    return seconds > max(COSTLY_SHARE * fit.judged_s, fit.smallest_cost_s)
 
 
 def noticeable(fit: Evidence, seconds: float) -> bool:
-    return seconds > max(NOTICEABLE_SHARE * fit.judged_s, fit.hiccup_s)
+    return seconds > max(NOTICEABLE_SHARE * fit.judged_s, fit.smallest_cost_s)
 
 
 def beyond_the_usual(fit: Evidence, seconds: float) -> bool:
     """For what every sound job pays a little of, such as copying batches and starting workers."""
-    return seconds > max(USUAL_SHARE * fit.judged_s, fit.hiccup_s)
+    return seconds > max(USUAL_SHARE * fit.judged_s, fit.smallest_cost_s)
 
 
-def worth_offering(fit: Evidence, charges: list[Charge]) -> bool:
+def worth_offering(fit: Evidence, entries: list[Entry]) -> bool:
     """Work that is hidden now counts too, as another fix may lay it bare. The plan drops what would gain nothing."""
-    seconds = max(idle_s(charges), host_s(one for one in charges if not one.waiting))
+    seconds = max(idle_s(entries), host_s(one for one in entries if not one.waiting))
     # Every step has some plumbing. Where that counts, the steps are too small, and no one line is at fault.
-    plumbing_s = min(PLUMBING_S * len(fit.train), host_s(fit.idle.of(*LAUNCHING, stage="train")) / 4)
+    plumbing_s = min(PLUMBING_S * len(fit.train), host_s(fit.ledger.of(*LAUNCHING, stage="train")) / 4)
     return noticeable(fit, seconds) and seconds > plumbing_s
 
 
@@ -69,18 +69,13 @@ def need(value: T | None, reason: str) -> T:
 
 
 def need_steps(fit: Evidence) -> None:
-    if fit.lack:
-        raise Unknown(fit.lack[0])
-    if fit.from_outside:
-        raise Unknown("training steps cannot be seen from outside the program")
-    if not fit.has_steps:
-        failure = fit.facts.faults.get("recording steps")
-        raise Unknown(f"recording steps failed: {failure}" if failure else f"fewer than {ENOUGH_STEPS} steps ran")
+    if fit.why_no_steps:
+        raise Unknown(fit.why_no_steps)
 
 
 def need_a_full_fit(fit: Evidence) -> None:
-    if fit.facts.light:
-        raise Unknown(LIGHT_FIT)
+    if fit.why_stacks_are_off:
+        raise Unknown(fit.why_stacks_are_off)
 
 
 def need_stacks(fit: Evidence) -> None:
@@ -93,30 +88,30 @@ def need_stacks(fit: Evidence) -> None:
 def need_idle_steps(fit: Evidence) -> None:
     """For causes within a step, which cost time only while the GPU is idle."""
     need_stacks(fit)
-    if not fit.idle.steps_are_known:
+    if not fit.ledger.steps_are_known:
         shared = fit.has_neighbours and fit.steady_util_pct is not None
         raise Unknown("the utilisation may include another process's work" if shared else _why_no_util(fit))
 
 
 def need_gpu(fit: Evidence) -> None:
-    if fit.lack and fit.facts.device is None:
-        raise Unknown(fit.lack[0])
-    if not (fit.facts.on_cuda or (fit.from_outside and not fit.on_cpu and len(fit.all_samples.gpu.dropna()))):
+    if fit.flaw and fit.facts.device is None:
+        raise Unknown(fit.flaw.reason)
+    if not (fit.facts.on_cuda or (not fit.sees_steps and not fit.on_cpu and len(fit.all_samples.gpu.dropna()))):
         raise Unknown("no NVIDIA GPU was in use")
 
 
 def need_util(fit: Evidence) -> float:
     """The utilisation while training."""
     need_gpu(fit)
-    if not fit.from_outside:
+    if fit.sees_steps:
         need_steps(fit)
-    if fit.unseen_work:
-        raise Unknown(fit.unseen_work)
+    if fit.why_distrust_utilisation:
+        raise Unknown(fit.why_distrust_utilisation)
     return need(fit.training_util_pct, _why_no_util(fit))
 
 
 def _why_no_util(fit: Evidence) -> str:
-    too_short = fit.util_pct is not None or (not fit.from_outside and fit.steady_s < ENOUGH_S)
+    too_short = fit.util_pct is not None or (fit.sees_steps and fit.steady_s < ENOUGH_S)
     reason = "too few readings of utilisation" if too_short else "the GPU gave no utilisation"
     return fit.facts.faults.get("NVML", reason)
 

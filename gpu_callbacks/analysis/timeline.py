@@ -1,4 +1,4 @@
-"""One fit on one rank, with the figures that several rules need."""
+"""The steps and readings of one fit on one rank, as the figures that rules need."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ import numpy as np
 import pandas as pd
 
 from gpu_callbacks.analysis.advice.frameworks import Framework, framework_of
-from gpu_callbacks.analysis.traced import unseen_work, what_a_trace_lacks
-from gpu_callbacks.model.facts import Fit, Loader
+from gpu_callbacks.model.facts import Fit, Loader, Site
 from gpu_callbacks.model.report import Stretch
 from gpu_callbacks.model.tables import NVML_LAG_S, RunData, durations, mean_over
 
 STAGES = ("train", "valid")
-ENOUGH_STEPS = 5
+ENOUGH_STEPS = 5  # fewer have no usual step to judge by
 ENOUGH_S = 1.0  # NVML averages over up to a second, so it says little about less
-HICCUP_S = 0.2  # less cannot be told from one hiccup of the machine
 NEIGHBOUR_UTIL_PCT = 20  # a desktop stays below this
-WARM_UP_STEPS = 4
-FULL_CORES_PCT = 85
-NVML_ERROR = 0.1  # how far its utilisation may be off, as a share of the time
+WORKING_UTIL_PCT = 5  # a card below this does no training
+WARM_UP_STEPS = 4  # compiling and autotuning are over by then
+WARM_UP_FACTOR = 20  # a step that compiles takes this many times the median step, or more
+FULL_CORES_PCT = 85  # some time is always lost in passing work between processes
+DRAIN_WITHIN_STEPS = 200  # CUDA's queue cannot hold this many steps, so the GPU catches up within them
 
 
 def known(value: Any, digits: int = 1) -> float | None:
@@ -34,7 +34,17 @@ def weighted_mean(values: pd.Series[float], weights: pd.Series[float]) -> float 
     return float((values * weights).sum() / total) if total > 0 else None
 
 
+def mean_reading(samples: pd.DataFrame) -> float | None:
+    """The utilisation where there are no steps to hold the readings against."""
+    return float(samples.gpu_util_pct.mean()) if samples.gpu_util_pct.count() >= ENOUGH_STEPS else None
+
+
 class Timeline:
+    """The methods are written for a fit with NVML's readings. Sources that know more, or less, override them."""
+
+    is_exact = False  # each kernel and call was timed
+    smallest_cost_s = 0.2  # less cannot be told from one hiccup of the machine
+
     def __init__(self, run: RunData, facts: Fit) -> None:
         self.run, self.facts = run, facts
         self.steps, self.all_samples = run.rows(facts)
@@ -45,48 +55,26 @@ class Timeline:
 
     @cached_property
     def samples(self) -> pd.DataFrame:
-        """Of the training device. A log or a watched command has no such device: there, of the cards that work."""
-        samples = self.all_samples
-        if self.facts.gpu is not None:
-            return samples[samples.gpu.fillna(self.facts.gpu) == self.facts.gpu]
-        if self.facts.command and self.facts.command.gpus:
-            samples = samples[samples.gpu.isin(self.facts.command.gpus)]
-        elif self.facts.command:
-            return samples
+        """The readings of the training device, or where that is not known, of the cards that work."""
+        if self.facts.gpu is None:
+            return self.of_working_cards(self.all_samples)
+        return self.all_samples[self.all_samples.gpu.fillna(self.facts.gpu) == self.facts.gpu]
+
+    @staticmethod
+    def of_working_cards(samples: pd.DataFrame) -> pd.DataFrame:
         means = samples.groupby("gpu").gpu_util_pct.mean()
-        working = means[(means >= 5) | (means == means.max())].index if means.max() > 0 else means.index
+        working = means[(means >= WORKING_UTIL_PCT) | (means == means.max())].index if means.max() > 0 else means.index
         return samples[samples.gpu.isin(working)] if len(working) else samples
 
     @property
-    def from_outside(self) -> bool:
-        """Whether only the GPU's figures are known, and no steps."""
-        return not self.framework.sees_steps or (self.is_exact and self.steps.empty)
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether each kernel and call was timed, so that no time is too short to judge."""
-        return self.facts.trace is not None
-
-    @property
-    def hiccup_s(self) -> float:
-        """A cause must cost more than this."""
-        return 0.0 if self.is_exact else HICCUP_S
-
-    @cached_property
-    def lack(self) -> tuple[str, str] | None:
-        """Why a trace cannot tell about steps, and how to record one that can."""
-        return what_a_trace_lacks(self.facts, len(self.train))
+    def sees_steps(self) -> bool:
+        """False if only the GPU's figures are known."""
+        return True
 
     @property
     def judged_s(self) -> float:
-        """The time against which a cost is held. What a trace has after its last step is the profiler's own."""
-        if not self.is_exact:
-            return self.steady_s
-        return self.steady_s - self.tail_s if len(self.rows) else self.wall_s or 0.0
-
-    @cached_property
-    def unseen_work(self) -> str | None:
-        return unseen_work(self.facts, self.judged_s)
+        """The time against which a cost is held."""
+        return self.steady_s
 
     @property
     def on_cpu(self) -> bool:
@@ -112,12 +100,12 @@ class Timeline:
 
         Compiling may go on for a few more. Passes before training, as for statistics, happen only once.
         """
-        if self.facts.trace:
-            return min(max(self.facts.trace.startup_steps, 0), len(self.steps))
         training = np.flatnonzero(self.steps.stage == "train")
         first = int(training[0]) if len(training) else 0
         ms = self.steps.compute_ms.iloc[first:]
-        slow = np.flatnonzero(ms[: min(WARM_UP_STEPS, len(ms) // 4)] > max(1000 * ENOUGH_S, 20 * ms.median()))
+        slow = np.flatnonzero(
+            ms[: min(WARM_UP_STEPS, len(ms) // 4)] > max(1000 * ENOUGH_S, WARM_UP_FACTOR * ms.median())
+        )
         return first + (int(slow[-1]) + 1 if len(slow) else 1)
 
     @cached_property
@@ -126,13 +114,24 @@ class Timeline:
             return self.wall_s or 0.0
         return float(self.steps.time_s.iloc[self.startup_steps - 1]) if self.startup_steps else 0.0
 
+    @cached_property
+    def sites_after_startup(self) -> list[Site]:
+        return [site for site in self.facts.sites if site.last_step is None or site.last_step >= self.startup_steps]
+
     @property
     def steady_s(self) -> float:
         return (self.wall_s or 0) - self.startup_s
 
     @cached_property
     def rows(self) -> pd.DataFrame:
-        """The steps after start-up, in seconds. `waited` and `paused` are what the GPU's queue did not hide."""
+        """The steps after start-up, with times in seconds.
+
+        first, boundary        the step is the first of a pass; that, or the first after a change of stage
+        data, other, host      the host's time in the fetch, between steps, and in the step
+        waited, paused         the parts of `data` and of `other` in which the GPU stood idle
+        on_gpu, seconds        the step's length on the GPU's clock, without and with the gap before it
+        lag_before, lag_after  how far the GPU ran behind the host at the step's start and at its end
+        """
         steps = self.steps
         data, other, on_gpu = steps.data_ms.fillna(0) / 1000, steps.other_ms.fillna(0) / 1000, steps.compute_ms / 1000
         host = (steps.host_ms / 1000).fillna(on_gpu)
@@ -142,9 +141,9 @@ class Timeline:
             gap = (steps.time_s.diff() - on_gpu).fillna(data + other)
         exposed = gap.clip(0, data + other)
         waited = np.minimum(exposed, data)
-        # How far the GPU ran behind the host at the end of each step. It is zero whenever the queue drains.
+        # The GPU's clock less the host's. The two drift apart, so its lowest recent value stands for no lag.
         ahead = (gap + on_gpu - (data + other + host)).cumsum()
-        floor = ahead.clip(upper=ahead - (on_gpu - host)).rolling(200, min_periods=1).min()
+        floor = ahead.clip(upper=ahead - (on_gpu - host)).rolling(DRAIN_WITHIN_STEPS, min_periods=1).min()
         # A trace that has no start-up begins somewhere within a pass.
         stage_epoch = steps.epoch.groupby(steps.stage).diff().fillna(1 if self.startup_steps else 0)
         first = (steps.batch == 0).fillna(stage_epoch != 0).astype(bool)
@@ -152,7 +151,7 @@ class Timeline:
             {
                 "train": steps.stage == "train",
                 "first": first,
-                "turn": first | (steps.stage != steps.stage.shift().bfill()),
+                "boundary": first | (steps.stage != steps.stage.shift().bfill()),
                 "data": data,
                 "other": other,
                 "host": host,
@@ -162,16 +161,16 @@ class Timeline:
                 "seconds": gap + on_gpu,
                 "lag_before": ahead - (on_gpu - host) - floor,
                 "lag_after": ahead - floor,
-                "util": self._util_on_gpu_clock(steps.time_s + ahead - floor, gap + on_gpu),
+                "util": self.util_of_steps(steps.time_s + ahead - floor, gap + on_gpu),
                 "trainable_pct": steps.trainable_pct,
             }
         )
         return rows.iloc[self.startup_steps :]
 
-    def _util_on_gpu_clock(self, ends: pd.Series[float], seconds: pd.Series[float]) -> Any:
-        """The table's column follows the host, which may be many steps ahead."""
+    def util_of_steps(self, ends: pd.Series[float], seconds: pd.Series[float]) -> Any:
+        """The utilisation while the GPU ran each step. The table's column follows the host, which may be far ahead."""
         samples = self.samples.dropna(subset=["time_s", "gpu_util_pct"])
-        if self.is_exact or not (len(samples) and len(ends)):
+        if not (len(samples) and len(ends)):
             return self.steps.gpu_util_pct
         times, util = samples.time_s.to_numpy(float) - NVML_LAG_S, samples.gpu_util_pct.to_numpy(float)
         return mean_over(np.asarray(ends - seconds), np.asarray(ends), times, util, 2 * ENOUGH_S)
@@ -189,8 +188,6 @@ class Timeline:
 
     @property
     def has_steps(self) -> bool:
-        if self.is_exact:
-            return self.lack is None
         return len(self.train) + 1 >= ENOUGH_STEPS and "recording steps" not in self.facts.faults
 
     def util_between(self, begin_s: float, end_s: float) -> float | None:
@@ -206,26 +203,14 @@ class Timeline:
 
     @cached_property
     def util_pct(self) -> float | None:
-        if self.from_outside or self.is_exact:
-            return None if self.facts.device == "cpu" else known(self.samples.gpu_util_pct.mean(), 2)
         return known(self.util_between(0, self.wall_s or 0))
 
-    @cached_property
-    def active_samples(self) -> pd.DataFrame:
-        """A watched command's first and last seconds are imports and clean-up, if its work is seen between them."""
-        if self.facts.command and not self.facts.command.gpus:
-            return self.samples.iloc[:0]
-        working = self.samples.index[self.samples.gpu_util_pct > 0]
-        return self.samples.loc[working[0] : working[-1]] if self.facts.command and len(working) else self.samples
+    def can_measure_util_over(self, seconds: float) -> bool:
+        return seconds >= ENOUGH_S / 2
 
     @cached_property
     def steady_util_pct(self) -> float | None:
         """From start-up to the last step, and None unless there is enough of it to judge by."""
-        if self.from_outside:
-            util = self.active_samples.gpu_util_pct
-            return float(util.mean()) if util.count() >= ENOUGH_STEPS else None
-        if self.is_exact:
-            return weighted_mean(self.rows.util, self.rows.data + self.rows.host)
         measured_s = self.rows.seconds[self.rows.util.notna()].sum()
         if not self.has_steps or self.steady_s - self.tail_s < ENOUGH_S or measured_s < self.rows.seconds.sum() / 2:
             return None
@@ -235,15 +220,16 @@ class Timeline:
         """How long no kernel ran during a stage, by NVML. None where it does not say, or counts another process."""
         if self.steady_util_pct is None or self.has_neighbours:
             return None
-        valid_s = float(self.valid.seconds.sum())
+        rows, valid = self.of_stage(stage), self.valid
         # Readings blur the edges of a short validation, and its gaps are known to be idle.
-        busy_s = min(float((self.valid.util * self.valid.seconds).sum()) / 100, float(self.valid.on_gpu.sum()))
-        if stage == "valid":
-            return valid_s - busy_s
-        return max(0.0, (1 - self.steady_util_pct / 100) * float(self.rows.seconds.sum()) - (valid_s - busy_s))
-
-    def nvml_error_s(self, stage: str) -> float:
-        return NVML_ERROR * float(self.of_stage(stage).seconds.sum())
+        valid_busy_s = min(float((valid.util * valid.seconds).sum()) / 100, float(valid.on_gpu.sum()))
+        valid_idle_s = float(valid.seconds.sum()) - valid_busy_s
+        train_idle_s = max(0.0, (1 - self.steady_util_pct / 100) * float(self.rows.seconds.sum()) - valid_idle_s)
+        # NVML goes unread while a long call holds the GIL. But the GPU worked for as long as events show it behind.
+        behind_s = float(rows.on_gpu.clip(upper=rows.lag_after).sum())
+        copying_s = (self.loader(stage).batch_mib or 0) * len(rows) / self.facts.card.pinned_mib_per_s
+        most_s = float(rows.seconds.sum()) - max(0.0, behind_s - copying_s)
+        return min(train_idle_s if stage == "train" else valid_idle_s, most_s)
 
     @cached_property
     def has_neighbours(self) -> bool:
@@ -257,8 +243,6 @@ class Timeline:
         """From the GPU's end of the last step to the end of the fit."""
         if not len(self.rows):
             return self.steady_s
-        if self.is_exact:
-            return max(0.0, (self.wall_s or 0) - float(self.steps.time_s.iloc[-1]))
         still_queued = self.steps.gap_ms.notna().any() and pd.isna(self.steps.gap_ms.iloc[-1])
         return 0.0 if still_queued else max(0.0, (self.wall_s or 0) - self._last_step_done_s)
 
@@ -268,7 +252,7 @@ class Timeline:
 
     @property
     def pause_s(self) -> float:
-        """Time between steps, and after the last, that the GPU's queue did not hide."""
+        """Time between steps, and after the last, in which the GPU stood idle."""
         return float(self.rows.paused.sum()) + self.tail_s
 
     @cached_property
@@ -330,7 +314,7 @@ class Timeline:
                     int(steps.epoch.iloc[0]),
                     int(steps.epoch.iloc[-1]),
                     known(rows.trainable_pct.iloc[0], 2),
-                    known(weighted_mean(rows.util, rows.seconds)) if self.is_exact or seconds >= ENOUGH_S / 2 else None,
+                    known(weighted_mean(rows.util, rows.seconds)) if self.can_measure_util_over(seconds) else None,
                     known(samples / seconds) if samples and seconds > 0 else None,
                     known(1000 * seconds / len(rows), 2),
                 )

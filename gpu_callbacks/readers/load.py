@@ -22,6 +22,7 @@ from gpu_callbacks.storage.flat_reader import flat_layout, read_flat
 from gpu_callbacks.storage.manifest import MANIFEST, SAMPLES, STEPS, read_fits
 from gpu_callbacks.storage.sheet import Sheet, open_sheet
 from gpu_callbacks.storage.tables import read_samples, read_steps, sample_layout, step_layout
+from gpu_callbacks.storage.upgrade import upgraded
 
 _ADD_A_HEADER = (
     "the log has no header: add a first line with the fields given to --query-gpu, in their order, such as "
@@ -34,7 +35,7 @@ def read(path: str | os.PathLike[str]) -> RunData:
     if not os.fspath(path) or "\0" in os.fspath(path):
         raise InputError(f"{os.fspath(path)!r} is not a path")
     run = _read_any(Path(os.path.expanduser(path)))
-    return replace(run, fits=[masked_facts(fit) for fit in run.fits])
+    return replace(run, fits=[masked_facts(upgraded(fit)) for fit in run.fits])
 
 
 def _read_any(source: Path) -> RunData:

@@ -16,6 +16,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from gpu_callbacks.analysis.sources import evidence_of
 from gpu_callbacks.analysis.timeline import Timeline
 from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.model.units import millis, percent
@@ -59,7 +60,7 @@ class _Track:
 def plot(data: RunData, fit: int | None = None) -> RunFigure:
     """One fit, or all of them one after another. With several ranks, the lowest."""
     numbers = [fit] if fit is not None or not data.fits else data.numbers
-    track = _track([Timeline(data, data.ranks(number)[0]) for number in numbers])
+    track = _track([evidence_of(data, data.ranks(number)[0]) for number in numbers])
     with matplotlib.rc_context({"text.usetex": False, "font.size": 9}):
         figure = RunFigure(figsize=(10, 7), layout="constrained")
         grid = figure.add_gridspec(4, 1)
@@ -99,7 +100,7 @@ def _track(fits: list[Timeline]) -> _Track:
     readings = [
         fit.all_samples.assign(
             x=(fit.all_samples.time_s + start) / unit_s,
-            own=fit.from_outside or fit.all_samples.index.isin(fit.samples.index),
+            own=not fit.sees_steps or fit.all_samples.index.isin(fit.samples.index),
         )
         for fit, start in placed
     ]
@@ -134,7 +135,7 @@ def _title(fits: list[Timeline]) -> str:
     parts = [
         None if last.device == "cpu" else ", ".join(names),
         last.device,
-        None if fits[-1].from_outside else numbers,
+        numbers if fits[-1].sees_steps else None,
         f"rank {last.rank} of {last.world_size}" if last.world_size > 1 else None,
     ]
     return printable(" · ".join(filter(None, parts)))[:100]
@@ -211,7 +212,7 @@ def _split(axes: Axes, track: _Track) -> str | None:
     steps = track.steps
     timed = steps.on_gpu.notna()
     if not timed.any():
-        if all(fit.from_outside for fit in track.fits):
+        if not any(fit.sees_steps for fit in track.fits):
             return "Step times cannot be seen from outside the program."
         return "No step times: fewer than two training steps ran, and the first counts as start-up."
     # A bin never spans a stretch of validation or start-up that is wide enough to see.

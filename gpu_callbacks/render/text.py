@@ -6,8 +6,8 @@ import textwrap
 import unicodedata
 from dataclasses import replace
 
-from gpu_callbacks.analysis.activity import library_of
 from gpu_callbacks.analysis.advice.frameworks import framework_of
+from gpu_callbacks.analysis.frames import library_of
 from gpu_callbacks.model.facts import Fit, Site
 from gpu_callbacks.model.report import Diagnosis, Finding, GpuUse, Location, Stretch
 from gpu_callbacks.model.tuning import PERMISSIONS

@@ -9,6 +9,7 @@ from gpu_callbacks.analysis.causes.workers import best_workers, obstacle, worker
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.predict import fixes
 from gpu_callbacks.analysis.predict.workload import Workers, Workload
+from gpu_callbacks.analysis.sources import evidence_of
 from gpu_callbacks.model.tuning import PERMISSIONS, Change
 from gpu_callbacks.record.data import datasets
 from gpu_callbacks.record.data.objects import loaders_in
@@ -57,7 +58,7 @@ class Candidates:
     def _whole_fit(self) -> Evidence:
         """The recording is too short to repay the start of any worker."""
         steps, passes = self._batches * self._epochs, 1 if self._may_keep_workers else math.ceil(self._epochs)
-        whole = Evidence(self._fit.run, self._fit.facts)
+        whole = evidence_of(self._fit.run, self._fit.facts)
         whole.workload = Workload(replace(self._fit.workload.train, steps=steps, passes=passes, per_epoch_s={}))
         return whole
 

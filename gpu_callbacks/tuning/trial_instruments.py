@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.sources import evidence_of
 from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.record.instruments import Instruments
@@ -63,4 +64,4 @@ class TrialInstruments:
         if self._finished is None:
             return None
         data = self._finished.data()
-        return Evidence(data, data.fits[0])
+        return evidence_of(data, data.fits[0])

@@ -23,10 +23,6 @@ class Framework:
     """The defaults are a plain loop's. Texts are templates for `str.format`."""
 
     name: str | None = None  # None for what is no training framework, such as a log
-    sees_steps: bool = True
-    times_a_command: bool = False  # its wall time is that of a whole program
-    only_checks_the_machine: bool = False
-    never_shows: tuple[str, ...] = ()  # findings, or their families
     package: str = ""  # to import from
     why_no_persistent_workers: str = ""  # empty where persistent_workers works
     one_call_makes_both_loaders: bool = False
@@ -245,20 +241,15 @@ _LEAK_BEFORE_TRANSFORMERS_4_55 = (  # huggingface/transformers#28469
 )
 UNKNOWN = Framework(several_gpus="Use the framework's data parallelism, or rent fewer GPUs")
 SEEN_FROM_OUTSIDE = replace(
-    UNKNOWN,
-    sees_steps=False,
-    select_device="Check that the framework is a GPU build and sees the card. For PyTorch: gpudiag check",
+    UNKNOWN, select_device="Check that the framework is a GPU build and sees the card. For PyTorch: gpudiag check"
 )
-TRACE = replace(UNKNOWN, never_shows=("memory", "gpu.frozen-layers", "gpu.shared", "gpu.throttled", "gpu.unused"))
 _BY_SOURCE = {
     "loop": PLAIN,
     "fastai": FASTAI,
     "lightning": LIGHTNING,
     "transformers": TRANSFORMERS,
     "nvidia-smi": SEEN_FROM_OUTSIDE,
-    "watch": replace(SEEN_FROM_OUTSIDE, times_a_command=True),
-    "check": replace(UNKNOWN, only_checks_the_machine=True),
-    "trace": TRACE,
+    "watch": SEEN_FROM_OUTSIDE,
 }
 
 

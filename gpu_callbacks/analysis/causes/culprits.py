@@ -9,8 +9,8 @@ import pandas as pd
 
 from gpu_callbacks.analysis.advice.remedies import Remedy, Where, remedy_for
 from gpu_callbacks.analysis.calltree import Weighted, grouped, hottest_library, locate, total
-from gpu_callbacks.analysis.charges import Charge, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.ledger import Entry, idle_s
 from gpu_callbacks.model.report import Location
 from gpu_callbacks.model.units import millis
 
@@ -57,29 +57,29 @@ def or_else(setting: str, cure: list[str]) -> list[str]:
     return [setting, f"Or {sentence[0].lower()}{sentence[1:]}", *code]
 
 
-def how_often(fit: Evidence, charges: list[Charge]) -> str:
+def how_often(fit: Evidence, entries: list[Entry]) -> str:
     """As in "12 ms a step" or "1.5 s an epoch"."""
-    seconds = idle_s(charges)
-    if mostly_per_epoch(charges):
-        return f"{millis(1000 * seconds / times_paid(fit, charges))} an epoch"
+    seconds = idle_s(entries)
+    if mostly_per_epoch(entries):
+        return f"{millis(1000 * seconds / times_paid(fit, entries))} an epoch"
     return f"{millis(1000 * seconds / max(1, len(fit.train)))} a step"
 
 
-def mostly_per_epoch(charges: list[Charge]) -> bool:
-    return idle_s(one for one in charges if one.per_epoch) > idle_s(charges) / 2
+def mostly_per_epoch(entries: list[Entry]) -> bool:
+    return idle_s(one for one in entries if one.per_epoch) > idle_s(entries) / 2
 
 
-def times_paid(fit: Evidence, charges: list[Charge]) -> int:
+def times_paid(fit: Evidence, entries: list[Entry]) -> int:
     """The turn of the first epoch is start-up, and that of the last is the end."""
-    in_every_epoch = any(one.site.phase == "end" or one.stage == "valid" for one in charges if one.idle_s)
+    in_every_epoch = any(one.phase == "end" or one.stage == "valid" for one in entries if one.idle_s)
     return max(1, fit.epochs - int(not in_every_epoch))
 
 
 def slowing_down(fit: Evidence, seconds: pd.Series[float], cost_s: float) -> str | None:
     """A sentence if this part of a step grows through each epoch, and a cause of this cost can account for it."""
-    if fit.is_exact:  # A trace does not show where in an epoch its steps are.
+    if not fit.knows_place_in_epoch:
         return None
-    usual = ~fit.train.turn
+    usual = ~fit.train.boundary
     epochs = [epoch for _, epoch in seconds[usual].groupby(fit.train["first"].cumsum()[usual])]
     thirds = [
         [np.median(part) for part in np.array_split(epoch.to_numpy(), 3)]

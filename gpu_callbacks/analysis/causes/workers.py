@@ -46,7 +46,7 @@ def best_workers(fit: Evidence, stages: tuple[str, ...], other_fixes: Fix) -> Wo
 def obstacle(fit: Evidence, stage: str) -> str | None:
     """What has to be done before this loader can have more workers, if anything."""
     loader, machine, framework = fit.loader(stage), fit.facts.machine, fit.framework
-    if loader.holds_cuda or any(one.waiting for one in fit.idle.charges if one.cause is Activity.DATASET):
+    if loader.holds_cuda or any(one.waiting for one in fit.ledger.entries if one.cause is Activity.DATASET):
         return "Do not add workers: the dataset uses the GPU, so they would crash"
     if loader.open_file:
         return (
@@ -85,7 +85,7 @@ def caveats(fit: Evidence, stage: str, setting: WorkerSetting | None) -> list[st
     if loader.num_workers and not setting and (prefetch := _prefetch_for_an_update(fit, (stage,), loader.num_workers)):
         call = fit.framework.loader_call({"prefetch_factor": prefetch})
         notes.append(f"Have the workers keep all {fit.facts.accumulation} batches of an update ready: {call}")
-    if setting and fit.facts.light:
+    if setting and fit.why_stacks_are_off:
         notes.append("Workers take over only the dataset's work, and a light fit cannot tell that from a slow sampler")
     if setting and stage not in fit.facts.loaders:
         notes.append("The file does not describe the dataset: workers are safe only if it uses no GPU and no open file")

@@ -6,9 +6,8 @@ from collections import defaultdict
 from dataclasses import replace
 from math import inf
 
-from gpu_callbacks.analysis.activity import Activity
-from gpu_callbacks.analysis.charges import LOADING, Charge, host_s, idle_s
-from gpu_callbacks.analysis.idle import IdleTime
+from gpu_callbacks.analysis.activity import LOADING, Activity
+from gpu_callbacks.analysis.ledger import Entry, Ledger, host_s, idle_s
 from gpu_callbacks.analysis.predict.workload import Cause, Stage, Work, Workers, Workload
 from gpu_callbacks.analysis.timeline import STAGES, Timeline, weighted_mean
 
@@ -19,28 +18,28 @@ BUSY_WORKER_SHARE = 0.8  # of the wait for it: samples miss the rest of a worker
 SECOND_THREAD_YIELD = 0.3  # what a core's second hyperthread adds to it, at best
 
 
-def cause_of(charge: Charge) -> Cause:
-    return charge.site.callback or charge.cause if charge.cause is Activity.CALLBACK else charge.cause
+def cause_of(entry: Entry) -> Cause:
+    return entry.site.callback or entry.cause if entry.cause is Activity.CALLBACK else entry.cause
 
 
-def workload_of(timeline: Timeline, idle: IdleTime) -> Workload:
-    train, valid = (_stage(timeline, idle, stage) for stage in STAGES)
+def workload_of(timeline: Timeline, ledger: Ledger) -> Workload:
+    train, valid = (_stage(timeline, ledger, stage) for stage in STAGES)
     # The first epoch pays for its first batch as the others do, but that is counted as start-up.
     first_batch = _first_batch_costs(timeline, train)
     per_epoch = {cause: train.per_epoch_s.get(cause, 0) + seconds for cause, seconds in first_batch.items()}
     train = replace(train, per_epoch_s={**train.per_epoch_s, **per_epoch})
     startup_s = timeline.startup_s - sum(first_batch.values())
-    one_off_s = startup_s + idle_s(one for one in idle.charges if one.once)
+    one_off_s = startup_s + idle_s(one for one in ledger.entries if one.once)
     return Workload(train, valid, one_off_s, one_off_s)
 
 
-def workers_explain_the_wait(timeline: Timeline, idle: IdleTime, stage: str) -> bool:
+def workers_explain_the_wait(timeline: Timeline, ledger: Ledger, stage: str) -> bool:
     """False if they fetched for far less time than training waited, so that batches are held up on their way."""
     loader = timeline.loader(stage)
     if loader.worker_batch_ms is None:
         return True
     fetching_s = loader.worker_batch_ms / 1000 * len(timeline.of_stage(stage))
-    waited_s = idle_s(idle.of(Activity.WORKERS, stage=stage))
+    waited_s = idle_s(ledger.of(Activity.WORKERS, stage=stage))
     if loader.pin_memory:  # one thread pins the batches of all workers, so they are the limit only if each is busy
         return fetching_s / (loader.num_workers or 1) >= BUSY_WORKER_SHARE * waited_s
     return fetching_s >= waited_s / 2
@@ -87,17 +86,17 @@ def _batches_at_once(timeline: Timeline, stage: str) -> int:
     return timeline.facts.accumulation if stage == "train" and timeline.framework.fetches_a_whole_accumulation else 1
 
 
-def _stage(timeline: Timeline, idle: IdleTime, name: str) -> Stage:
+def _stage(timeline: Timeline, ledger: Ledger, name: str) -> Stage:
     rows = timeline.of_stage(name)
     if rows.empty:
         return Stage()
-    steps, charges = len(rows), [one for one in idle.charges if one.stage == name]
-    within_rows = [one for one in charges if one.site.phase != "end"]
-    copy_s = idle.unblocked_copy_s[name]
+    steps, entries = len(rows), [one for one in ledger.entries if one.stage == name]
+    within_rows = [one for one in entries if one.phase != "end"]
+    copy_s = ledger.unblocked_copy_s.get(name, 0.0)
     gpu_s = max(0.0, float(rows.seconds.sum()) - idle_s(within_rows) - copy_s)
-    each_step = [one for one in charges if not (one.per_epoch or one.once)]
+    each_step = [one for one in entries if not (one.per_epoch or one.once)]
     starved_s = None
-    if _workers_set_the_pace(timeline, idle, name, each_step):
+    if _workers_set_the_pace(timeline, ledger, name, each_step):
         starved_s = gpu_s + copy_s + idle_s(each_step)
         each_step = [one for one in each_step if one.cause is not Activity.WORKERS]
     host = _hidden_by_own_work(_host_work(each_step, steps), (gpu_s + copy_s) / steps)
@@ -114,9 +113,9 @@ def _stage(timeline: Timeline, idle: IdleTime, name: str) -> Stage:
         gpu_s=gpu_s / steps,
         copy_s=copy_s / steps,
         host=host,
-        launched_s=_launched_s(charges, steps, timeline.loader(name).holds_cuda),
+        launched_s=_launched_s(entries, steps, timeline.loader(name).holds_cuda),
         serial=frozenset(serial),
-        per_epoch_s=_per_epoch_s(charges),
+        per_epoch_s=_per_epoch_s(entries),
         fetched_share=max(1, steps + 1 - passes * _batches_at_once(timeline, name)) / steps,
         cores=timeline.cores or inf,
         cores_worth=_cores_worth(timeline),
@@ -125,32 +124,32 @@ def _stage(timeline: Timeline, idle: IdleTime, name: str) -> Stage:
     return _with_workers(timeline, name, stage, starved_s)
 
 
-def _workers_set_the_pace(timeline: Timeline, idle: IdleTime, name: str, each_step: list[Charge]) -> bool:
+def _workers_set_the_pace(timeline: Timeline, ledger: Ledger, name: str, each_step: list[Entry]) -> bool:
     waited_s = idle_s(one for one in each_step if one.cause is Activity.WORKERS)
     is_starved = waited_s > STARVED_SHARE * float(timeline.of_stage(name).seconds.sum())
-    return is_starved and bool(timeline.loader(name).num_workers) and workers_explain_the_wait(timeline, idle, name)
+    return is_starved and bool(timeline.loader(name).num_workers) and workers_explain_the_wait(timeline, ledger, name)
 
 
-def _launched_s(charges: list[Charge], steps: int, dataset_uses_gpu: bool) -> dict[Cause, float]:
+def _launched_s(entries: list[Entry], steps: int, dataset_uses_gpu: bool) -> dict[Cause, float]:
     """The GPU's time in a step that would go with each cause. A loader's batch transforms belong there, and stay."""
     launched: defaultdict[Cause, float] = defaultdict(float)
-    for one in charges:
+    for one in entries:
         if one.cause not in LOADING or dataset_uses_gpu:
             launched[cause_of(one)] += one.gpu_s / steps
     return launched
 
 
-def _per_epoch_s(charges: list[Charge]) -> dict[Cause, float]:
+def _per_epoch_s(entries: list[Entry]) -> dict[Cause, float]:
     per_epoch: defaultdict[Cause, float] = defaultdict(float)
-    for one in charges:
+    for one in entries:
         if one.per_epoch and not one.once:
             per_epoch[cause_of(one)] += one.idle_s
     return per_epoch
 
 
-def _host_work(charges: list[Charge], steps: int) -> dict[Cause, Work]:
-    groups: defaultdict[Cause, list[Charge]] = defaultdict(list)
-    for one in charges:
+def _host_work(entries: list[Entry], steps: int) -> dict[Cause, Work]:
+    groups: defaultdict[Cause, list[Entry]] = defaultdict(list)
+    for one in entries:
         groups[cause_of(one)].append(one)
     work, waiting_s = {}, 0.0
     for cause, group in groups.items():

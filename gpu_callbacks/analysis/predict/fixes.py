@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from gpu_callbacks.analysis.activity import Activity
-from gpu_callbacks.analysis.charges import LAUNCHING, LOADING
+from gpu_callbacks.analysis.activity import LAUNCHING, LOADING, Activity
 from gpu_callbacks.analysis.predict.workload import Cause, Fix, Stage, Work, Workers, Workload
 from gpu_callbacks.analysis.timeline import STAGES
 

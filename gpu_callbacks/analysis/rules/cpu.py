@@ -32,7 +32,7 @@ _START_FAILURES = re.compile(
 
 @rule(*(name for name in FINDING_IDS if name.startswith("cpu.")))
 def not_on_a_gpu(fit: Evidence) -> Finding | None:
-    is_a_log = fit.from_outside and not fit.facts.command
+    is_a_log = not fit.sees_steps and not fit.facts.command
     if fit.facts.cuda is None and (fit.facts.on_cuda or fit.facts.device == "mps" or is_a_log):
         return None
     if fit.facts.cuda is None and fit.facts.command:

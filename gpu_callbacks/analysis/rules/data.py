@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.activity import LAUNCHING, LOADING, Activity
 from gpu_callbacks.analysis.causes.culprits import Culprit, how_often, mostly_per_epoch, or_else, slowing_down
 from gpu_callbacks.analysis.causes.loaders import FETCHING, loader_culprits, slow_for_training, slow_stages
 from gpu_callbacks.analysis.causes.workers import WorkerSetting, best_workers, caveats, obstacle
-from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, Charge, host_s, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.frames import is_operation
+from gpu_callbacks.analysis.ledger import Entry, host_s, idle_s
 from gpu_callbacks.analysis.predict import fixes
 from gpu_callbacks.analysis.predict.calibration import cause_of, physical_cores, workers_explain_the_wait
 from gpu_callbacks.analysis.predict.plan import Offer
@@ -115,9 +116,9 @@ def slow_loading_without_a_setting(fit: Evidence) -> Finding | None:
 
 def _slow_parts(fit: Evidence) -> list[_Part]:
     """The costliest first, unless the dataset's workers are what fills the cores."""
-    charges = {part: fit.idle.of(*part.causes, stage="train") for part in _PARTS}
-    parts = [part for part in _PARTS if _matters(fit, part, charges[part])]
-    parts.sort(key=lambda part: -idle_s(charges[part]))
+    entries = {part: fit.ledger.of(*part.causes, stage="train") for part in _PARTS}
+    parts = [part for part in _PARTS if _matters(fit, part, entries[part])]
+    parts.sort(key=lambda part: -idle_s(entries[part]))
     if parts and fit.loader().num_workers and _kind(fit, parts[0], _shares(fit, parts[0]), None) == "data.no-cores":
         return [_DATASET, *(part for part in parts if part is not _DATASET)]
     return parts
@@ -147,7 +148,7 @@ def _share_lost_to_affinity(fit: Evidence) -> float:
 
 
 def _finding(fit: Evidence, slow: _SlowLoader) -> Finding:
-    culprit, waited = slow.culprits[0], fit.idle.of(*slow.causes, stage="train")
+    culprit, waited = slow.culprits[0], fit.ledger.of(*slow.causes, stage="train")
     evidence: dict[str, Any] = {
         "wait_ms": per_step_ms(fit, idle_s(waited)),
         "loader_cpu_pct": known(100 * slow.shares[0]) if slow.shares else None,
@@ -167,22 +168,22 @@ def _finding(fit: Evidence, slow: _SlowLoader) -> Finding:
         evidence=evidence,
         location=culprit.location,
         change=slow.setting.change if slow.setting else {},
-        cost_s=sum(idle_s(fit.idle.of(*slow.causes, stage=stage)) for stage in slow.stages),
+        cost_s=sum(idle_s(fit.ledger.of(*slow.causes, stage=stage)) for stage in slow.stages),
     )
 
 
-def _matters(fit: Evidence, part: _Part, charges: list[Charge]) -> bool:
+def _matters(fit: Evidence, part: _Part, entries: list[Entry]) -> bool:
     """Waiting for workers that the queue hid is no work of the host's, and taking batches from them is unavoidable."""
     if part is _HANDOVER:
-        return noticeable(fit, idle_s(charges) - 2 * fixes.RECEIVE_S * len(fit.train))
+        return noticeable(fit, idle_s(entries) - 2 * fixes.RECEIVE_S * len(fit.train))
     if part is _DATASET:
         return slow_for_training(fit)
-    if part is _FEEDING and _may_be_work_on_the_gpu(fit, charges):
+    if part is _FEEDING and _may_be_work_on_the_gpu(fit, entries):
         return False
-    return worth_offering(fit, charges)
+    return worth_offering(fit, entries)
 
 
-def _may_be_work_on_the_gpu(fit: Evidence, charges: list[Charge]) -> bool:
+def _may_be_work_on_the_gpu(fit: Evidence, entries: list[Entry]) -> bool:
     """Where batch transforms run on the GPU, the time between two steps is idle only if something shows it to be."""
     if not (fit.framework.loader_uses_gpu and fit.facts.on_cuda):
         return False
@@ -190,13 +191,13 @@ def _may_be_work_on_the_gpu(fit: Evidence, charges: list[Charge]) -> bool:
         return True
     if fit.idle_s("train") is not None:
         return False
-    unread = [one for one in charges if one.site.gpu_busy is None and fit.idle.activities.is_operation(one.site)]
-    return idle_s(unread) > idle_s(charges) / 2
+    unread = [one for one in entries if one.site.gpu_busy is None and is_operation(one.site)]
+    return idle_s(unread) > idle_s(entries) / 2
 
 
 def _worthwhile_workers(fit: Evidence, stages: tuple[str, ...]) -> WorkerSetting | None:
     unavoidable = (*LOADING, *LAUNCHING, Activity.RESTART, Activity.UNKNOWN, Activity.COPY, Activity.COLLECTIVE)
-    other_fixes = fixes.without(*{cause_of(one) for one in fit.idle.charges if one.cause not in unavoidable})
+    other_fixes = fixes.without(*{cause_of(one) for one in fit.ledger.entries if one.cause not in unavoidable})
     if not (setting := best_workers(fit, stages, other_fixes)):
         return None
     gain, possible = (fit.workload.speedup(fix) for fix in (setting.fix, fixes.without(*FETCHING, stages=stages)))
@@ -210,7 +211,7 @@ def _shares(fit: Evidence, part: _Part) -> tuple[float, float] | None:
     if part is _DATASET:
         return None if _is_held_up(fit, part) else fit.loader_shares("train")
     cpu_pct = weighted_mean(fit.steps.wait_cpu_pct[fit.train.index], fit.train.data)
-    working_s = host_s(one for one in fit.idle.charges if one.stage == "train" and _works_in_a_fetch(one))
+    working_s = host_s(one for one in fit.ledger.entries if one.stage == "train" and _works_in_a_fetch(one))
     if cpu_pct is None or not working_s:
         return None
     cpu = min(1.0, cpu_pct / 100 * float(fit.train.data.sum()) / working_s)
@@ -219,8 +220,8 @@ def _shares(fit: Evidence, part: _Part) -> tuple[float, float] | None:
     return cpu, min(1 - cpu, queued_s / working_s)
 
 
-def _works_in_a_fetch(charge: Charge) -> bool:
-    return charge.site.phase == "fetch" and charge.cause not in (Activity.WORKERS, Activity.RESTART)
+def _works_in_a_fetch(entry: Entry) -> bool:
+    return entry.phase == "fetch" and entry.cause not in (Activity.WORKERS, Activity.RESTART)
 
 
 def _kind(fit: Evidence, part: _Part, shares: tuple[float, float] | None, setting: WorkerSetting | None) -> str:
@@ -256,7 +257,9 @@ def _may_wait_for_pinning(fit: Evidence, part: _Part) -> bool:
 
 def _is_held_up(fit: Evidence, part: _Part) -> bool:
     """Whether batches are late although the workers have time to spare."""
-    return part is _DATASET and bool(fit.loader().num_workers) and not workers_explain_the_wait(fit, fit.idle, "train")
+    return (
+        part is _DATASET and bool(fit.loader().num_workers) and not workers_explain_the_wait(fit, fit.ledger, "train")
+    )
 
 
 def _advice(fit: Evidence, slow: _SlowLoader) -> list[str]:
@@ -331,7 +334,7 @@ def _title(fit: Evidence, name: str, culprit: Culprit) -> str:
     }[name]
 
 
-def _detail(fit: Evidence, slow: _SlowLoader, waited: list[Charge]) -> list[str]:
+def _detail(fit: Evidence, slow: _SlowLoader, waited: list[Entry]) -> list[str]:
     name, part, shares, culprit = slow.id, slow.part, slow.shares, slow.culprits[0]
     sentences = [f"It waits {how_often(fit, waited)}." if idle_s(waited) else "Other causes hide this wait for now."]
     if part.why_no_workers:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.activity import LAUNCHING, Activity
 from gpu_callbacks.analysis.causes.waits import can_end_every_wait
 from gpu_callbacks.analysis.causes.workers import fits_shared_memory
-from gpu_callbacks.analysis.charges import LAUNCHING, host_s, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.ledger import host_s, idle_s
 from gpu_callbacks.analysis.predict import fixes
 from gpu_callbacks.analysis.predict.plan import Offer
 from gpu_callbacks.analysis.predict.workload import Fix
@@ -27,7 +27,6 @@ from gpu_callbacks.analysis.rule import (
     rule,
 )
 from gpu_callbacks.analysis.timeline import STAGES, known
-from gpu_callbacks.analysis.traced import how_to_see_more
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import millis, percent
 
@@ -92,7 +91,7 @@ def steps_too_small(fit: Evidence) -> Offer | None:
     """Samples found the host launching the model's own operations, for longer than the GPU takes to run them."""
     need_gpu(fit)
     need_idle_steps(fit)
-    launching = [one for one in fit.idle.of(*LAUNCHING, stage="train") if not one.per_epoch]
+    launching = [one for one in fit.ledger.of(*LAUNCHING, stage="train") if not one.per_epoch]
     if not costly(fit, idle_s(launching)) or fit.workload.after(_only_launching(fit)).busy_pct() >= LAUNCH_BOUND_PCT:
         return None
     size = fit.loader().batch_size or known(fit.steps.batch_size.max())
@@ -106,11 +105,11 @@ def steps_too_small(fit: Evidence) -> Offer | None:
         change, fix = {"batch_size": int(size * factor)}, fixes.with_larger_batches(factor, stages)
         advice = f"{fit.framework.loader_call(change)}\n{_effect_on_updates(fit, int(size), factor)}"
     step_ms, gpu_ms = per_step_ms(fit, host_s(launching)), round(1000 * fit.workload.train.gpu_s, 2)
+    detail = f"The host takes {millis(step_ms)} to launch a step, and the GPU {millis(gpu_ms)} to run it."
     finding = Finding(
         "gpu.small-batches",
         "Steps are too small to fill the GPU",
-        f"The host takes {millis(step_ms)} to launch a step, and the GPU {millis(gpu_ms)} to run it."
-        + (" The profiler itself slows launching, so the gap is smaller without it." if fit.is_exact else ""),
+        f"{detail} {fit.distortion}".strip(),
         advice,
         evidence={"step_ms": step_ms, "gpu_ms": gpu_ms, "batch_size": size},
         change=change,
@@ -140,9 +139,9 @@ def _only_launching(fit: Evidence) -> Fix:
 
 def _host_work_grows_with_the_batch(fit: Evidence) -> bool:
     """A loop over the batch may even grow with its square, as one over all pairs does."""
-    in_the_loop = fit.idle.of(Activity.HOST_CODE, Activity.SYNC, Activity.CALLBACK, stage="train")
-    looping_s = host_s(one for one in in_the_loop if fit.idle.activities.loops_over_data(one.site))
-    return looping_s > host_s(fit.idle.of(*LAUNCHING, stage="train")) / max(BATCH_FACTORS)
+    in_the_loop = fit.ledger.of(Activity.HOST_CODE, Activity.SYNC, Activity.CALLBACK, stage="train")
+    looping_s = host_s(one for one in in_the_loop if one.in_data_loop)
+    return looping_s > host_s(fit.ledger.of(*LAUNCHING, stage="train")) / max(BATCH_FACTORS)
 
 
 def _best_factor(fit: Evidence, stages: tuple[str, ...]) -> int | None:
@@ -196,23 +195,11 @@ def idle_without_a_named_cause(fit: Evidence) -> Finding | None:
     """Dropped from the report when another finding names the cause."""
     if (util := need_util(fit)) >= IDLE_PCT:
         return None
-    detail = f"It is busy {util:.0f}% of the time, and the evidence names no cause for most of the rest."
-    if fit.facts.command and (cpu_pct := known(fit.active_samples.cpu_pct.mean())) is not None:
-        cores = cpu_pct / 100 * (fit.cores or 1)
-        host = (
-            "computing: the input pipeline, or steps too small for the GPU"
-            if cores >= 0.5
-            else "waiting too: on disk, network or a lock"
-        )
-        detail = (
-            f"Once the command is on it, it is busy {util:.0f}% of the time. "
-            f"With {cores:.1f} cores busy, the host is {host}."
-        )
     return Finding(
         "gpu.underused",
         "The GPU is idle much of the time",
-        detail,
-        how_to_see_more(fit.facts, len(fit.train)),
+        fit.describe_unexplained(util),
+        fit.how_to_see_more,
         evidence={"gpu_util_pct": round(util, 1)},
         cost_s=0.0,
     )

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from gpu_callbacks.analysis.activity import Activity
-from gpu_callbacks.analysis.calltree import locate
+from gpu_callbacks.analysis.calltree import by_idle_time, locate
 from gpu_callbacks.analysis.causes.culprits import how_often, or_else, times_paid
 from gpu_callbacks.analysis.causes.workers import STALE_DATASET
-from gpu_callbacks.analysis.charges import by_idle_time, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.ledger import idle_s
 from gpu_callbacks.analysis.predict import fixes
 from gpu_callbacks.analysis.predict.plan import SMALLEST_GAIN, Offer
 from gpu_callbacks.analysis.rule import (
@@ -39,8 +39,8 @@ def workers_restart_every_epoch(fit: Evidence) -> Offer | None:
     if not restarting or fit.epochs < 2:
         return None
     need_a_full_fit(fit)
-    charges = fit.idle.of(Activity.RESTART)
-    if not beyond_the_usual(fit, idle_s(charges)):
+    entries = fit.ledger.of(Activity.RESTART)
+    if not beyond_the_usual(fit, idle_s(entries)):
         return None
     # The first start of the training workers is start-up, but that of the validation workers is not.
     kept = fixes.together(
@@ -60,14 +60,14 @@ def workers_restart_every_epoch(fit: Evidence) -> Offer | None:
     finding = Finding(
         "data.worker-restart",
         "Loader workers start afresh in every epoch",
-        f"Starting and stopping them takes {how_often(fit, charges)}, {duration(idle_s(charges))} in all.",
+        f"Starting and stopping them takes {how_often(fit, entries)}, {duration(idle_s(entries))} in all.",
         advice,
         evidence={
-            "restart_ms": round(1000 * idle_s(charges) / times_paid(fit, charges), 1),
-            "share_pct": share_pct(fit, idle_s(charges)),
+            "restart_ms": round(1000 * idle_s(entries) / times_paid(fit, entries), 1),
+            "share_pct": share_pct(fit, idle_s(entries)),
         },
         change=change,
-        cost_s=idle_s(charges),
+        cost_s=idle_s(entries),
     )
     at_best = fixes.together(fixes.at_no_cost(Activity.RESTART), fixes.sooner_by(_most_starting_in_startup_s(fit)))
     return Offer(finding, kept, at_best)
@@ -85,8 +85,8 @@ def copying_batches_is_slow(fit: Evidence) -> Offer | None:
     """No kernel runs while a batch crosses the bus."""
     need_gpu(fit)
     need_idle_steps(fit)
-    charges, loader = fit.idle.of(Activity.COPY), fit.loader()
-    cost_s = idle_s(charges) + sum(fit.idle.unblocked_copy_s.values())
+    entries, loader = fit.ledger.of(Activity.COPY), fit.loader()
+    cost_s = idle_s(entries) + sum(fit.ledger.unblocked_copy_s.values())
     batch_mib = loader.batch_mib or loader.batch_gpu_mib
     on_the_wire_s = (batch_mib or 0) * len(fit.rows) / fit.facts.card.pinned_mib_per_s
     # Calls that move a few bytes take the host's time as any launch does.
@@ -114,7 +114,7 @@ def copying_batches_is_slow(fit: Evidence) -> Offer | None:
         f"the GPU idle for {millis(per_step_ms(fit, cost_s))}.",
         "\n".join(lines),
         evidence={"copy_ms": per_step_ms(fit, cost_s), "batch_mib": known(loader.batch_mib), "pinned": pinned},
-        location=locate(by_idle_time(charges)),
+        location=locate(by_idle_time(entries)),
         change=change,
         cost_s=cost_s,
     )

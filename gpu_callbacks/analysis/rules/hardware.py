@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from gpu_callbacks.analysis.charges import LOADING, idle_s
+from gpu_callbacks.analysis.activity import LOADING
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.ledger import idle_s
 from gpu_callbacks.analysis.predict import fixes
 from gpu_callbacks.analysis.predict.plan import Offer
 from gpu_callbacks.analysis.rule import (
@@ -67,7 +68,7 @@ def _time_lost_to_neighbours(fit: Evidence, others: int) -> tuple[float, str]:
     """The seconds, and a sentence on what shows it, which is empty if nothing does."""
     before = fit.facts.util_before_pct or 0
     was_busy = _is_real_work(fit, before, fit.facts.clock_before_mhz)
-    if fit.from_outside or not fit.has_steps:
+    if not fit.has_steps:
         return 0.0, f"The card was {before:.0f}% busy before this began." if was_busy else ""
     on_gpu, listed = fit.train.on_gpu, fit.samples.dropna(subset="other_processes")
     at = np.searchsorted(listed.time_s, fit.steps.time_s[on_gpu.index]).clip(0, len(listed) - 1)
@@ -189,7 +190,7 @@ def other_gpus_sit_idle(fit: Evidence) -> Finding | None:
     if not idle:
         return None
     fix = _recipe(fit, len(idle) + 1)
-    if fit.has_steps and costly(fit, idle_s(fit.idle.of(*LOADING, stage="train"))):
+    if fit.has_steps and costly(fit, idle_s(fit.ledger.of(*LOADING, stage="train"))):
         fix = "More GPUs will not help while this one waits for the loader"
     elif fit.steady_util_pct is not None and fit.steady_util_pct < IDLE_PCT:
         fix = "More GPUs will not help until this one is busy"

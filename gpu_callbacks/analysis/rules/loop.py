@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from gpu_callbacks.analysis.activity import Activity
-from gpu_callbacks.analysis.calltree import hottest_library, locate
+from gpu_callbacks.analysis.activity import LAUNCHING, Activity
+from gpu_callbacks.analysis.calltree import by_idle_time, hottest_library, locate
 from gpu_callbacks.analysis.causes.culprits import Culprit, culprits, how_often, mostly_per_epoch, slowing_down
-from gpu_callbacks.analysis.charges import LAUNCHING, Charge, by_idle_time, host_s, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.ledger import Entry, host_s, idle_s
 from gpu_callbacks.analysis.predict import fixes
 from gpu_callbacks.analysis.predict.calibration import cause_of
 from gpu_callbacks.analysis.predict.plan import Offer
@@ -29,37 +29,37 @@ MOST_EPOCHS_UNSAVED = 10
 _ON_THE_HOST = "Do it less often, on whole tensors on the GPU, or in the Dataset, where workers run it ahead of time"
 
 
-def _charges(fit: Evidence, cause: Activity) -> list[Charge]:
+def _charges(fit: Evidence, cause: Activity) -> list[Entry]:
     """Empty if they cost too little. What happens between steps is known even where what happens in them is not."""
     need_stacks(fit)
-    charges = fit.idle.of(cause)
-    if not noticeable(fit, idle_s(charges)):
+    entries = fit.ledger.of(cause)
+    if not noticeable(fit, idle_s(entries)):
         need_idle_steps(fit)
-    return charges if worth_offering(fit, charges) else []
+    return entries if worth_offering(fit, entries) else []
 
 
-def _offer(fit: Evidence, name: str, charges: list[Charge], title: str, fix: list[str], **evidence: Any) -> Offer:
-    sites, cost_s = by_idle_time(charges), idle_s(charges)
+def _offer(fit: Evidence, name: str, entries: list[Entry], title: str, fix: list[str], **evidence: Any) -> Offer:
+    sites, cost_s = by_idle_time(entries), idle_s(entries)
     location, library = locate(sites), hottest_library(sites)
-    sentences = [f"It costs {how_often(fit, charges)}, {share_pct(fit, cost_s):.0f}% of the fit."]
-    if cost_s < host_s(one for one in charges if not one.waiting) / 4:
-        sentences = [f"It takes {share_pct(fit, host_s(charges)):.0f}% of the host's time, most of it hidden for now."]
+    sentences = [f"It costs {how_often(fit, entries)}, {share_pct(fit, cost_s):.0f}% of the fit."]
+    if cost_s < host_s(one for one in entries if not one.waiting) / 4:
+        sentences = [f"It takes {share_pct(fit, host_s(entries)):.0f}% of the host's time, most of it hidden for now."]
     if library and not location:
         sentences.append(f"It is in {library}.")
-    if slowing := not mostly_per_epoch(charges) and slowing_down(fit, fit.train.seconds - fit.train.waited, cost_s):
+    if slowing := not mostly_per_epoch(entries) and slowing_down(fit, fit.train.seconds - fit.train.waited, cost_s):
         sentences.append(slowing)
     evidence |= {"cost_ms": per_step_ms(fit, cost_s), "share_pct": share_pct(fit, cost_s), "library": library}
-    evidence |= {"per_epoch": mostly_per_epoch(charges), "steps_get_slower": bool(slowing)}
+    evidence |= {"per_epoch": mostly_per_epoch(entries), "steps_get_slower": bool(slowing)}
     finding = Finding(
         name, title, " ".join(sentences), "\n".join(fix), evidence=evidence, location=location, cost_s=cost_s
     )
-    causes = {cause_of(charge) for charge in charges}
+    causes = {cause_of(entry) for entry in entries}
     at_best = fixes.at_no_cost(*causes)
     # A loop of operations has kernels of its own: at most, its share of the launches.
-    if looping_s := host_s(filter(fit.idle.is_looped, charges)):
-        launching_s = host_s(fit.idle.of(*LAUNCHING))
+    if looping_s := host_s(one for one in entries if one.is_looped_operation):
+        launching_s = host_s(fit.ledger.of(*LAUNCHING))
         at_best = fixes.together(at_best, fixes.with_gpu_time(launching_s / (launching_s + looping_s)))
-    if any(cause_of(wait) in causes for wait in fit.idle.waits()) and not fit.framework.reads_back_every_step:
+    if any(cause_of(wait) in causes for wait in fit.ledger.waits()) and not fit.framework.reads_back_every_step:
         at_best = fixes.together(at_best, fixes.without_waits(fit.workload.train.serial - {Activity.COPY}))
     return Offer(finding, fixes.without(*causes), at_best)
 
@@ -72,19 +72,19 @@ def _led_by(offer: Offer, culprit: Culprit) -> Offer:
 
 @rule("loop.host-code")
 def host_code_in_the_loop(fit: Evidence) -> Offer | None:
-    if not (charges := _charges(fit, Activity.HOST_CODE)):
+    if not (entries := _charges(fit, Activity.HOST_CODE)):
         return None
-    leading, *others = culprits(fit, by_idle_time(charges), "loop")
+    leading, *others = culprits(fit, by_idle_time(entries), "loop")
     work = leading.remedy.work if leading.remedy else "Python or CPU work in the loop"
     fix = (leading.cure or [_ON_THE_HOST]) + [line for other in others for line in other.also("other work")]
-    return _led_by(_offer(fit, "loop.host-code", charges, f"{waiter(fit)} is waiting for {work}", fix), leading)
+    return _led_by(_offer(fit, "loop.host-code", entries, f"{waiter(fit)} is waiting for {work}", fix), leading)
 
 
 @rule("loop.callbacks")
 def slow_callbacks(fit: Evidence) -> Offer | None:
-    by_name: dict[str, list[Charge]] = {}
-    for charge in _charges(fit, Activity.CALLBACK):
-        by_name.setdefault(charge.site.callback or "", []).append(charge)
+    by_name: dict[str, list[Entry]] = {}
+    for entry in _charges(fit, Activity.CALLBACK):
+        by_name.setdefault(entry.site.callback or "", []).append(entry)
     names = [name for name in by_name if worth_offering(fit, by_name[name])]
     if not names:
         return None
@@ -94,56 +94,56 @@ def slow_callbacks(fit: Evidence) -> Offer | None:
     fix = _callback_cure(fit, name, by_name[name])
     for other in others:
         fix += [f"Also {other}, for {how_often(fit, by_name[other])}", *_callback_cure(fit, other, by_name[other])]
-    charges = [charge for one in names for charge in by_name[one]]
-    return _led_by(_offer(fit, "loop.callbacks", charges, title, fix, callback=name), leading)
+    entries = [entry for one in names for entry in by_name[one]]
+    return _led_by(_offer(fit, "loop.callbacks", entries, title, fix, callback=name), leading)
 
 
-def _callback_cure(fit: Evidence, name: str, charges: list[Charge]) -> list[str]:
+def _callback_cure(fit: Evidence, name: str, entries: list[Entry]) -> list[str]:
     for ending, cure in fit.framework.callback_cures.items():
         if name.endswith(ending):
             return cure.format(package=fit.framework.package).splitlines()
-    own = culprits(fit, by_idle_time(charges), "loop")[0].cure
+    own = culprits(fit, by_idle_time(entries), "loop")[0].cure
     return own or [f"If {name} only reports, run it less often. If training needs it, make that work cheaper"]
 
 
 @rule("loop.cache-clearing")
 def caches_cleared_in_the_loop(fit: Evidence) -> Offer | None:
-    if not (charges := _charges(fit, Activity.CACHE)):
+    if not (entries := _charges(fit, Activity.CACHE)):
         return None
     fix = ["Remove the call: PyTorch reuses freed memory by itself"]
-    if fit.framework.no_cache_clearing and not locate(by_idle_time(charges)):
+    if fit.framework.no_cache_clearing and not locate(by_idle_time(entries)):
         fix = [fit.framework.no_cache_clearing]
-    offer = _offer(fit, "loop.cache-clearing", charges, "gc.collect() or empty_cache() runs in the loop", fix)
+    offer = _offer(fit, "loop.cache-clearing", entries, "gc.collect() or empty_cache() runs in the loop", fix)
     # After the cache is emptied, launches have to get their memory from the driver again.
     return replace(offer, at_best=fixes.at_no_cost(Activity.CACHE, *LAUNCHING))
 
 
 @rule("loop.checkpoint")
 def frequent_checkpoints(fit: Evidence) -> Offer | None:
-    if not (charges := _charges(fit, Activity.CHECKPOINT)):
+    if not (entries := _charges(fit, Activity.CHECKPOINT)):
         return None
     title = f"{waiter(fit)} is waiting for checkpoints to be saved"
-    offer = _offer(fit, "loop.checkpoint", charges, title, _fewer_saves(fit, charges).splitlines())
-    last_save_s = idle_s(one for one in fit.idle.charges if one.once and one.cause is Activity.CHECKPOINT)
+    offer = _offer(fit, "loop.checkpoint", entries, title, _fewer_saves(fit, entries).splitlines())
+    last_save_s = idle_s(one for one in fit.ledger.entries if one.once and one.cause is Activity.CHECKPOINT)
     return replace(offer, at_best=fixes.together(fixes.at_no_cost(Activity.CHECKPOINT), fixes.sooner_by(last_save_s)))
 
 
-def _fewer_saves(fit: Evidence, charges: list[Charge]) -> str:
+def _fewer_saves(fit: Evidence, entries: list[Entry]) -> str:
     """However short the fit, it must still end with a checkpoint."""
     framework, epochs = fit.framework, min(max(2, fit.epochs), MOST_EPOCHS_UNSAVED)
-    if mostly_per_epoch(charges):
+    if mostly_per_epoch(entries):
         template, plain = framework.save_every_n_epochs, f"Save every {epochs} epochs, and after the last one"
     else:
         template, plain = framework.save_each_epoch, "Save once an epoch or every 15 minutes, and after the last step"
-    by_the_framework = idle_s(one for one in charges if one.site.callback == framework.checkpoint_callback)
-    if template and by_the_framework > idle_s(charges) / 2:
+    by_the_framework = idle_s(one for one in entries if one.site.callback == framework.checkpoint_callback)
+    if template and by_the_framework > idle_s(entries) / 2:
         return template.format(package=framework.package, epochs=epochs)
     return f"{plain}. To keep the best one, save only when the score improves"
 
 
 @rule("loop.recompiles")
 def compiles_again(fit: Evidence) -> Offer | None:
-    if not (charges := _charges(fit, Activity.COMPILE)):
+    if not (entries := _charges(fit, Activity.COMPILE)):
         return None
     drop_last = fit.framework.spelled({"drop_last": True})
     fix = [
@@ -151,19 +151,19 @@ def compiles_again(fit: Evidence) -> Offer | None:
         "Or compile for any shape: model = torch.compile(model, dynamic=True)",
         "To see what sets each one off, run with TORCH_LOGS=recompiles",
     ]
-    offer = _offer(fit, "loop.recompiles", charges, "torch.compile compiles again after start-up", fix)
-    detail = f"That takes {idle_s(charges):.1f} s, {share_pct(fit, idle_s(charges)):.0f}% of the fit."
+    offer = _offer(fit, "loop.recompiles", entries, "torch.compile compiles again after start-up", fix)
+    detail = f"That takes {idle_s(entries):.1f} s, {share_pct(fit, idle_s(entries)):.0f}% of the fit."
     return replace(offer, finding=replace(offer.finding, detail=detail))
 
 
 @rule("loop.anomaly-mode")
 def anomaly_detection_left_on(fit: Evidence) -> Offer | None:
     need_stacks(fit)
-    if not (fit.facts.model.anomaly_mode and (charges := _charges(fit, Activity.ANOMALY))):
+    if not (fit.facts.model.anomaly_mode and (entries := _charges(fit, Activity.ANOMALY))):
         return None
     by_hand = "Remove torch.autograd.set_detect_anomaly(True) or detect_anomaly(): they are for debugging"
     fix = list(filter(None, [fit.framework.no_anomaly_mode, by_hand]))
-    offer = _offer(fit, "loop.anomaly-mode", charges, "Autograd anomaly detection is on", fix)
+    offer = _offer(fit, "loop.anomaly-mode", entries, "Autograd anomaly detection is on", fix)
     # The sampled lines are the model's operations, not the line that turned it on. Its checks hide among them.
     at_best = fixes.at_no_cost(Activity.ANOMALY, Activity.SYNC, *LAUNCHING)
     return replace(offer, finding=replace(offer.finding, location=None), at_best=at_best)

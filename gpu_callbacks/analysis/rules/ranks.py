@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import median
 
-from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.activity import LAUNCHING, LOADING, Activity
 from gpu_callbacks.analysis.calltree import locate, total
-from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, Charge, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.ledger import Entry, idle_s
 from gpu_callbacks.analysis.predict import fixes
 from gpu_callbacks.analysis.predict.plan import Offer
 from gpu_callbacks.analysis.rule import RULES, Unknown, costly, need_a_full_fit, need_steps, per_step_ms, rule
@@ -32,11 +32,11 @@ class _Lag:
     usual_ms: float
 
 
-def _own_work(rank: Evidence) -> list[Charge]:
+def _own_work(rank: Evidence) -> list[Entry]:
     """On a GPU any launch may block on a queue that a collective holds up."""
     not_own = (*_MAY_WAIT_FOR_A_RANK, *(LAUNCHING if rank.facts.on_cuda else ()))
-    charges = [one for one in rank.idle.charges if one.stage == "train" and not (one.waiting or one.once)]
-    return [one for one in charges if one.cause not in not_own]
+    entries = [one for one in rank.ledger.entries if one.stage == "train" and not (one.waiting or one.once)]
+    return [one for one in entries if one.cause not in not_own]
 
 
 def _offers(rank: Evidence, ids: tuple[str, ...]) -> list[Offer]:
@@ -51,17 +51,11 @@ def _offers(rank: Evidence, ids: tuple[str, ...]) -> list[Offer]:
 
 def _own_ms(rank: Evidence) -> float:
     """A step's time that is this rank's own doing. Only a trace shows the GPU's part of that."""
-    if rank.is_exact:
-        return per_step_ms(rank, rank.judged_s - rank.one_off_s - _in_collectives_s(rank))
+    if rank.collectives_s is not None:
+        return per_step_ms(rank, rank.judged_s - rank.one_off_s - rank.collectives_s)
     on_the_host_s = sum(one.idle_s if one.cause in LOADING else one.host_s for one in _own_work(rank))
     on_the_card_s = sum(offer.finding.cost_s or 0 for offer in _offers(rank, _ON_THE_CARD))
     return per_step_ms(rank, on_the_host_s + on_the_card_s)
-
-
-def _in_collectives_s(rank: Evidence) -> float:
-    """Of a trace: the time in collectives, on the GPU or on the host, that no other work overlaps."""
-    on_the_gpu_s = rank.facts.trace.collectives_s if rank.facts.trace else 0.0
-    return on_the_gpu_s + idle_s(rank.idle.of(Activity.COLLECTIVE))
 
 
 def _timed_ranks(fit: Evidence) -> list[Evidence]:
@@ -83,7 +77,7 @@ def _lag_in_own_work(fit: Evidence) -> _Lag | None:
     if len(ranks := _timed_ranks(fit)) < 2:
         return None
     lag = _slowest(ranks, _own_ms)
-    is_beyond_sampling_error = fit.is_exact or lag.extra_ms >= lag.usual_ms / 2
+    is_beyond_sampling_error = lag.extra_ms >= fit.sampling_error * lag.usual_ms
     return lag if costly(fit, _cost_s(fit, lag)) and is_beyond_sampling_error else None
 
 
@@ -109,12 +103,11 @@ def one_rank_is_slower(fit: Evidence) -> Offer | None:
         return None
     need_steps(fit)
     if len(_timed_ranks(fit)) < 2:
-        missing = "give a folder with each rank's trace" if fit.is_exact else "no other rank's record has arrived"
-        raise Unknown(fit.facts.faults.get("ranks", missing))
-    if fit.unseen_work:
-        raise Unknown(fit.unseen_work)
+        raise Unknown(fit.facts.faults.get("ranks", fit.why_no_other_ranks))
+    if fit.why_distrust_utilisation:
+        raise Unknown(fit.why_distrust_utilisation)
     lag = _lag_in_own_work(fit)
-    if lag is None and fit.facts.on_cuda and not fit.is_exact:
+    if lag is None and fit.facts.on_cuda and fit.collectives_s is None:
         lag = _lag_on_the_gpu(fit)
     if lag is None:
         need_a_full_fit(fit)
@@ -155,22 +148,22 @@ def _straggler(fit: Evidence, lag: _Lag) -> Offer:
 @rule("ranks.communication")
 def collectives_take_much_of_the_step(fit: Evidence) -> Offer | None:
     """Without the wait for a rank that is always the slowest, which is a finding of its own."""
-    if not fit.is_exact:
+    if (all_s := fit.collectives_s) is None:
         if fit.facts.world_size > 1 and fit.facts.on_cuda:
             raise Unknown(_WAITING_LOOKS_BUSY)
         return None
     if fit.facts.device is None:
         need_steps(fit)
-    all_s, lag = _in_collectives_s(fit), _lag_in_own_work(fit)
-    cost_s = min(all_s, _in_collectives_s(lag.rank)) if lag else all_s
+    lag = _lag_in_own_work(fit)
+    cost_s = min(all_s, lag.rank.collectives_s or 0.0) if lag else all_s
     if not costly(fit, cost_s):
         return None
-    if fit.unseen_work:
-        raise Unknown(fit.unseen_work)
+    if fit.why_distrust_utilisation:
+        raise Unknown(fit.why_distrust_utilisation)
     finding = _communication(fit, cost_s)
     if not fit.has_steps:
         return Offer(finding, needs_gain=False)
-    share, on_the_host_s = cost_s / all_s, idle_s(fit.idle.of(Activity.COLLECTIVE))
+    share, on_the_host_s = cost_s / all_s, idle_s(fit.ledger.of(Activity.COLLECTIVE))
     gpu_s = max(fit.workload.train.gpu_s * fit.workload.train.steps, all_s - on_the_host_s)
     less_on_the_gpu = fixes.with_gpu_time(1 - share * (all_s - on_the_host_s) / gpu_s if gpu_s else 1.0)
     fix = fixes.together(less_on_the_gpu, fixes.without(Activity.COLLECTIVE, share=share))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from gpu_callbacks.analysis.activity import Activity
-from gpu_callbacks.analysis.calltree import locate, total
+from gpu_callbacks.analysis.activity import LOADING, Activity
+from gpu_callbacks.analysis.calltree import by_idle_time, locate, total
 from gpu_callbacks.analysis.causes.culprits import culprits
 from gpu_callbacks.analysis.causes.waits import batch_copies, can_end_every_wait, copy_blocks, read_backs
-from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, by_idle_time, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.ledger import idle_s
 from gpu_callbacks.analysis.predict import fixes
 from gpu_callbacks.analysis.predict.plan import Offer
 from gpu_callbacks.analysis.rule import (
@@ -30,13 +30,11 @@ def repeated_synchronisation(fit: Evidence) -> Offer | None:
     """It costs the calls themselves, and the launching that follows a wait, if every wait can be ended."""
     need_gpu(fit)
     need_idle_steps(fit)
-    calls = fit.idle.of(Activity.SYNC)
+    calls = fit.ledger.of(Activity.SYNC)
     fix = at_best = fixes.without(Activity.SYNC)
     frees_the_host = can_end_every_wait(fit)
     if frees_the_host:
-        # What samples missed is mostly launching. What a trace leaves unknown is not, and may need the value.
-        overlapping = LAUNCHING if fit.is_exact else (*LAUNCHING, Activity.UNKNOWN)
-        fix = fixes.together(fix, fixes.without_waits(overlapping))
+        fix = fixes.together(fix, fixes.without_waits(fit.launching_causes))
         at_best = fixes.together(fix, fixes.without_waits(fit.workload.train.serial - {Activity.COPY}))
     cost_s = fit.workload.wall_s() - fit.workload.after(fix).wall_s()
     if not (noticeable(fit, idle_s(calls)) or beyond_the_usual(fit, cost_s)):

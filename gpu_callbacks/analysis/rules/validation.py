@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.activity import LAUNCHING, LOADING, Activity
 from gpu_callbacks.analysis.calltree import locate
 from gpu_callbacks.analysis.causes.culprits import or_else
 from gpu_callbacks.analysis.causes.loaders import loader_culprits, slow_for_training, slow_stages
 from gpu_callbacks.analysis.causes.workers import best_workers, caveats, obstacle
-from gpu_callbacks.analysis.charges import LAUNCHING, LOADING, idle_s
 from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.ledger import idle_s
 from gpu_callbacks.analysis.predict import fixes
 from gpu_callbacks.analysis.predict.plan import Offer
 from gpu_callbacks.analysis.rule import beyond_the_usual, costly, need_steps, rule, share_pct, waiter
@@ -31,7 +31,7 @@ def _evidence(fit: Evidence) -> dict[str, float]:
 
 def _too_long(fit: Evidence) -> Offer | None:
     """It takes much of the fit even without what other findings name in it."""
-    within = [one for one in fit.idle.charges if one.stage == "valid" and one.site.phase != "between"]
+    within = [one for one in fit.ledger.entries if one.stage == "valid" and one.phase != "between"]
     evidence = _evidence(fit)
     own_s = evidence["validation_s"] - idle_s(one for one in within if one.cause not in (*LAUNCHING, Activity.UNKNOWN))
     if own_s < VALIDATION_SHARE * fit.steady_s or not costly(fit, own_s):
@@ -42,7 +42,7 @@ def _too_long(fit: Evidence) -> Offer | None:
         f"It takes {duration(evidence['validation_s'])}, {evidence['share_pct']:.0f}% of the fit.",
         fit.framework.less_validation,
         evidence=evidence,
-        location=locate([(one.site, one.host_s) for one in within if one.site.phase == "step"]),
+        location=locate([(one.site, one.host_s) for one in within if one.phase == "step"]),
         cost_s=own_s,
     )
     return Offer(finding, fixes.without_validation, fixes.without_validation)
@@ -50,7 +50,7 @@ def _too_long(fit: Evidence) -> Offer | None:
 
 def _slow_loader(fit: Evidence) -> Offer | None:
     """Whatever the share of validation. A loader that is slow for training too is a data finding."""
-    cost_s = idle_s(fit.idle.of(*LOADING, stage="valid"))
+    cost_s = idle_s(fit.ledger.of(*LOADING, stage="valid"))
     told_with_training = "valid" in slow_stages(fit) and slow_for_training(fit)
     if told_with_training or not beyond_the_usual(fit, cost_s):
         return None
