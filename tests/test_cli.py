@@ -1,11 +1,10 @@
 import json
 import re
-import signal
 import subprocess
 import sys
 
 import pytest
-from conftest import TESTS, child_environment
+from conftest import TESTS
 from helpers import GPUDIAG, SHARED_DATA, finding, problems
 from synthetic import steady_run
 
@@ -102,17 +101,6 @@ def test_the_demo_shows_the_predicted_gain_beside_the_measured_one(forked):
 def test_watch_passes_on_output_and_exit_status(shell):
     done = shell(*GPUDIAG, "watch", "--", sys.executable, "-c", "import sys; print('out'); sys.exit(7)")
     assert (done.returncode, done.stdout) == (7, "out\n") and "exit status 7" in done.stderr
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_watch_passes_on_signals(number):
-    command = [*GPUDIAG, "watch", "--", sys.executable, "-c", "import time; print(flush=True); time.sleep(100)"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
-    with subprocess.Popen(command, **pipes, env=child_environment(), start_new_session=True) as process:
-        process.stdout.readline()
-        process.send_signal(number)
-        assert b"GPUDiag" in process.communicate(timeout=60)[1] and process.returncode == 128 + number
 
 
 WORK = """

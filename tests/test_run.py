@@ -9,7 +9,7 @@ import time
 import venv
 
 import pytest
-from conftest import child_environment
+from conftest import ROOT, child_environment
 
 import gpu_callbacks
 
@@ -70,6 +70,42 @@ def test_the_program_sees_what_it_would_see_alone(words, tmp_path):
     assert "saw no training, as the program never imported PyTorch" in watched.stderr
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["-u", "-X", "utf8", "-Wignore::DeprecationWarning", "-OO", "main.py", "-u", "-X"],
+        ["-Xint_max_str_digits=700", "-W", "ignore", "-Bum", "main", "-W"],
+        ["-I", "main.py"],
+    ],
+)
+def test_pythons_own_flags_reach_python(words, shell, tmp_path):
+    code = "import sys; print(sys.argv, sys.flags, sys._xoptions, sys.warnoptions, sys.stdout.write_through)"
+    write(tmp_path, "main.py", code)
+    alone, watched = shell(sys.executable, *words), shell(*RUN, *words)
+    assert (watched.stdout, watched.returncode) == (alone.stdout, 0)
+    assert ("(python -I" if "-I" in words else "never imported PyTorch") in watched.stderr
+
+
+def test_a_failure_to_load_us_is_named_and_the_program_runs(shell, tmp_path):
+    write(tmp_path, "site/sitecustomize.py", "import sys; sys.modules['gpu_callbacks.adapters.launched'] = None")
+    write(tmp_path, "main.py", "print('trained')")
+    done = shell(*RUN, "main.py", PYTHONPATH=os.pathsep.join([str(tmp_path / "site"), str(ROOT)]))
+    assert (done.stdout, done.returncode) == ("trained\n", 0)
+    assert f"{sys.executable} could not load gpu_callbacks (import of gpu_callbacks.adapters.launched" in done.stderr
+
+
+def test_a_script_that_exits_at_once_is_not_said_to_train_on_the_cpu(shell, on_gpu, tmp_path):
+    write(tmp_path, "main.py", "raise SystemExit(2)")
+    assert "cpu.not-selected" not in shell(*on_gpu, *RUN, "main.py").stderr
+
+
+def test_light_reaches_the_fit(shell, tmp_path):
+    write(tmp_path, "train.py", TRAINING + "sys.setswitchinterval = gc.get_objects = None\ntrain(1)")
+    assert shell(*RUN, "--light", "--out", "run", "--on-cpu", "ignore", "train.py").returncode == 0
+    run = gpu_callbacks.load(tmp_path / "run")
+    assert (run.report.steps, run._data.fits[0].light) == (8, True)
+
+
 def test_a_python_that_lacks_our_package_runs_as_it_would_and_is_named(shell, tmp_path):
     venv.create(tmp_path / "bare")
     python = tmp_path / "bare/bin/python"
@@ -88,6 +124,7 @@ def test_a_python_that_lacks_our_package_runs_as_it_would_and_is_named(shell, tm
         (["book.ipynb"], "with GPUDiag():"),
         (["--on-cpu", "maybe", "train.py"], "invalid choice"),
         (["--out", "full", "train.py"], "a file, not a folder"),
+        (["-u", "--", "sh"], "-u is a flag of Python's"),
         (["--html", ".", "train.py"], "this is a folder"),
     ],
 )
@@ -133,7 +170,7 @@ def test_sigterm_to_every_process_still_gives_the_report(tmp_path):
             time.sleep(0.05)
         os.killpg(process.pid, signal.SIGTERM)
         told = process.communicate()[1]
-    assert process.returncode == 128 + signal.SIGTERM
+    assert process.returncode == -signal.SIGTERM
     assert f"{gpu_callbacks.load(tmp_path / 'run').report.steps} steps" in told
     assert "stopped in mid-fit" in told
 

@@ -27,4 +27,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say("gpudiag: there is not enough memory to finish", sys.stderr)
         return 2
     except KeyboardInterrupt:
-        return 130
+        sys.excepthook = lambda *exception: None  # Python then dies of SIGINT, which ends a shell's loop, quietly
+        raise

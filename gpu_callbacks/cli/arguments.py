@@ -41,6 +41,8 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("--out", metavar="PATH", type=Path, help="write a run folder, or a flat CSV")
     run.add_argument("--html", metavar="FILE", type=Path, help="also write one self-contained page")
     run.add_argument("--on-cpu", choices=("warn", "raise", "ignore"), default="warn", help="if it trains on the CPU")
+    run.add_argument("--light", action="store_true", help="use no instrument that touches the whole process")
+    _add_python_flags(run)
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments, as for python -m")
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT | -- COMMAND")
 
@@ -51,6 +53,15 @@ def parser() -> argparse.ArgumentParser:
     for subcommand in (check, report, compare):
         subcommand.add_argument("--json", dest="as_json", action="store_true", help="print JSON instead of text")
     return gpudiag
+
+
+def _add_python_flags(run: argparse.ArgumentParser) -> None:
+    run.epilog = "Python's own flags, such as -u, -X OPTION and -W FILTER, go before the script or -m."
+    shared: dict[str, Any] = {"dest": "python_flags", "default": [], "help": argparse.SUPPRESS}
+    for letter in "bBdEiIOPqRsSuvx":
+        run.add_argument(f"-{letter}", action="append_const", const=f"-{letter}", **shared)
+    for flag in ("-W", "-X"):
+        run.add_argument(flag, action="append", type=flag.__add__, **shared)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from gpu_callbacks.live.launch import FIT, OTHER_RANK, REPORT, Launch
+from gpu_callbacks.live.launch import Launch, Note
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.record.recording import Recording
 
@@ -26,20 +26,20 @@ class Destinations:
     def begin(self, facts: Callable[[], Fit]) -> None:
         """Unless it has begun. Only rank 0 writes."""
         if self._recording.fit.rank:
-            self._note(OTHER_RANK)
+            self._note(Note.OTHER_RANK)
         elif self._paths and not self._autosaves:
             from gpu_callbacks.live.autosave import Autosave
 
             self._autosaves = [Autosave(path, self._recording, facts) for path in self._paths]
-            self._note(FIT)
+            self._note(Note.FIT)
 
     def finish(self) -> None:
         for autosave in self._autosaves:
             autosave.finish()
 
     def report_was_shown(self) -> None:
-        self._note(REPORT)
+        self._note(Note.REPORT)
 
-    def _note(self, kind: str) -> None:
+    def _note(self, kind: Note) -> None:
         if self._launch:
             self._launch.note(kind, self._recording.fit.callback, self._recording.fit.started)

@@ -4,18 +4,38 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from contextlib import suppress
-from typing import Any, NamedTuple
+from enum import Enum
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    import psutil
 
 VARIABLE = "GPUDIAG_RUN"
-# The kinds of note.
-PYTHON, TORCH, FIT, OTHER_RANK, REPORT, FAILURE = "python", "torch", "fit", "other rank", "report", "failure"
+POLL_EVERY_S = 0.05  # too short for a person to notice at the end of a command
+LONGEST_REPORT_S = 120.0  # a report takes seconds, so after this the disk or the driver hangs
+
+
+class Note(str, Enum):
+    """What a process of the program can tell the reporter."""
+
+    PYTHON = "python"  # a Python has loaded us
+    FAILURE = "failure"  # one could not: its path, and the error
+    TORCH = "torch"  # one has imported PyTorch
+    FIT = "fit"  # a fit is being saved: its callback's name, and its start
+    OTHER_RANK = "other rank"  # a rank is training that does not save
+    REPORT = "report"  # a fit's report has been shown
+    EXIT = "exit"  # the program is exiting: its status, or None
 
 
 class Launch(NamedTuple):
-    notes_file: str
+    folder: str
     out: str  # every fit is saved here, also one that the program's own callback records
     on_cpu: str
+    light: bool
+    pid: int | None  # of the program, if it has taken over the process of `gpudiag`
+    reporter_pid: int = 0
 
     @classmethod
     def current(cls) -> Launch | None:
@@ -23,16 +43,38 @@ class Launch(NamedTuple):
         if VARIABLE not in os.environ:
             return None
         launch = cls(*json.loads(os.environ[VARIABLE]))
-        return launch if os.path.exists(launch.notes_file) else None
+        return launch if os.path.isdir(launch.folder) else None
 
     def environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(self)}
 
-    def note(self, kind: str, *values: Any) -> None:
-        with suppress(OSError), open(self.notes_file, "a", encoding="utf-8") as file:
-            file.write(json.dumps([kind, *values]) + "\n")
+    def note(self, kind: Note, *values: Any) -> None:
+        with suppress(OSError), open(self._file(kind), "a", encoding="utf-8") as file:
+            file.write(json.dumps(values) + "\n")
 
-    def notes(self, kind: str) -> list[tuple[Any, ...]]:
-        with open(self.notes_file, encoding="utf-8") as file:
-            lines = [json.loads(line) for line in file if line.endswith("\n")]
-        return [tuple(values) for noted, *values in lines if noted == kind]
+    def notes(self, kind: Note) -> list[tuple[Any, ...]]:
+        with suppress(FileNotFoundError), open(self._file(kind), encoding="utf-8") as file:
+            return [tuple(json.loads(line)) for line in file if line.endswith("\n")]
+        return []
+
+    def _file(self, kind: Note) -> str:
+        return os.path.join(self.folder, kind.value)
+
+
+def wait_for_reporter(pid: int) -> None:
+    import psutil
+
+    deadline = time.monotonic() + LONGEST_REPORT_S
+    with suppress(psutil.Error):
+        reporter = psutil.Process(pid)
+        while not has_ended(reporter) and time.monotonic() < deadline:
+            time.sleep(POLL_EVERY_S)
+
+
+def has_ended(process: psutil.Process) -> bool:
+    """A process that is not our child stays a zombie for as long as its parent likes."""
+    import psutil
+
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True

@@ -27,6 +27,11 @@ _ARCHIVES = {
 }
 
 
+def is_flat(out: Path) -> bool:
+    """Whether this name asks for one CSV file, and not for a run folder."""
+    return out.name.lower().endswith(".csv")
+
+
 def refusal(path: Path, cause: str) -> InputError:
     """One printable line, whatever the path and the file hold."""
     return InputError("".join(c if c.isprintable() else ascii(c)[1:-1] for c in f"{path}: {cause}"))

@@ -9,17 +9,12 @@ from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.storage.details import written_by_out
-from gpu_callbacks.storage.files import open_text, refusal
+from gpu_callbacks.storage.files import is_flat, open_text, refusal
 from gpu_callbacks.storage.flat import FlatWriter, replace_flat
 from gpu_callbacks.storage.flat_reader import flat_layout, read_flat
 from gpu_callbacks.storage.folder import FolderWriter
 from gpu_callbacks.storage.manifest import refuse_part_of_a_folder
 from gpu_callbacks.storage.sheet import open_sheet
-
-
-def is_flat(out: Path) -> bool:
-    """Whether this name asks for one CSV file, and not for a run folder."""
-    return out.name.lower().endswith(".csv")
 
 
 def open_writer(path: Path) -> FlatWriter | FolderWriter:

@@ -9,13 +9,12 @@ from gpu_callbacks.analysis.advice.wheels import LEAST_DRIVER, PICKER, has_kerne
 from gpu_callbacks.analysis.causes.culprits import or_else
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.rule import Unknown, need, rule
-from gpu_callbacks.model.facts import Cuda, Fit, Machine
+from gpu_callbacks.model.facts import START_UP_S, Cuda, Fit, Machine
 from gpu_callbacks.model.ids import FINDING_IDS
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import duration
 from gpu_callbacks.model.visible import UUID_PREFIXES, hides_every_gpu
 
-START_UP_S = 30.0  # a program may take this long over its imports and its data before it touches a GPU
 _SWITCHES = {
     "Colab": "Choose Runtime > Change runtime type > T4 GPU, then run the notebook again",
     "Kaggle": "Choose Settings > Accelerator > GPU, then run the notebook again",
