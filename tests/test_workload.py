@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.analysis.predict import fixes
-from gpu_callbacks.analysis.predict.plan import Offer, gain, make_plan
+from gpu_callbacks.analysis.predict.plan import Offer, gain, worth_doing
 from gpu_callbacks.analysis.predict.workload import Stage, Work, Workers, Workload
 from gpu_callbacks.model.report import Finding
 
@@ -58,7 +58,7 @@ def test_gains_combine_by_the_model_and_not_by_their_product():
         offer("code", fixes.without(Activity.HOST_CODE), 12),
         offer("data", fixes.with_workers("train", 2, 0, 1, 0), 20),
     ]
-    plan = make_plan(workload, offers)
+    plan = worth_doing(workload, offers)
     assert [one.finding.id for one in plan] == ["data", "code"]
     assert gain(workload, plan) == pytest.approx(90 / 25, rel=0.05)
 
@@ -68,14 +68,14 @@ def test_two_fixes_that_gain_only_together_are_both_planned_and_one_that_gains_n
     workload = Workload(Stage(STEPS, gpu_s=0.01, host=host, workers=Workers(1, 0.052, 0.0)))
     offers = [offer(name, fixes.without(cause), 1) for name, cause in [("code",) * 2, ("data", Activity.WORKERS)]]
     assert max(gain(workload, [one]) for one in offers) < 1.01
-    plan = make_plan(workload, [*offers, offer("hidden", fixes.without("hidden"), 0)])
+    plan = worth_doing(workload, [*offers, offer("hidden", fixes.without("hidden"), 0)])
     assert {one.finding.id for one in plan} == {"code", "data"} and gain(workload, plan) > 5
 
 
 def test_the_costliest_cause_stays_even_if_a_later_fix_would_hide_it():
     workload = Workload(Stage(STEPS, gpu_s=0.1, host={"data": Work(0.05, 0.02), "code": Work(0.02, 0.08)}))
     offers = [offer(name, fixes.without(name), cost_s) for name, cost_s in (("code", 8), ("data", 20))]
-    assert make_plan(workload, offers)[0].finding.id == "data"
+    assert worth_doing(workload, offers)[0].finding.id == "data"
 
 
 def test_the_limit_allows_for_work_that_slides_into_hidden_time():

@@ -2,51 +2,49 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpu_callbacks.analysis import rules
+from gpu_callbacks.analysis import rules  # noqa: F401 (importing the rules registers them)
 from gpu_callbacks.analysis.accounts import idle_lines, time_parts
+from gpu_callbacks.analysis.across_ranks import missing_ranks, with_other_ranks
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.predict.plan import Offer, gain, make_plan, steady_gain, without_the_explained
-from gpu_callbacks.analysis.rule import BUSY_PCT, RULES, Unknown
+from gpu_callbacks.analysis.precedence import can_be_the_verdict, in_order, is_explained_by_any, without_the_explained
+from gpu_callbacks.analysis.predict.plan import Offer, Plan, fixes_of, gain, steady_gain, worth_doing
+from gpu_callbacks.analysis.rule import BUSY_PCT, HEALTHY_GAIN, apply_rules, place_among_rules
 from gpu_callbacks.analysis.sources import evidence_of
 from gpu_callbacks.analysis.timeline import known
-from gpu_callbacks.analysis.verdict import HEALTHY_GAIN, without_findings
-from gpu_callbacks.model.containment import one_line, tell
-from gpu_callbacks.model.ids import matches
+from gpu_callbacks.analysis.verdict import without_findings
+from gpu_callbacks.model.ids import FAMILIES, matches
 from gpu_callbacks.model.report import Diagnosis, Finding, GpuUse, NotChecked, PlanStep
 from gpu_callbacks.model.tables import RunData
 
 WORTH_A_NOTE = 1.1  # a plan that gains this much is shown even in a healthy report
 BUSY_THREADS_PCT = 20  # other Python threads that compute this much slow the training thread down
-NEVER_THE_VERDICT = ("gpu.fp32", "gpu.unused", "memory.cached")
 _MODEL_IS_OFF = "Our model of this fit does not match its measured time, so no gain is predicted"
 _LIGHT_HAS_NO_GAINS = "A light fit names no line and predicts no gain. Run without light mode for those"
-_NOT_RECORDED = "this kind of file has no memory, clocks, other processes or frozen layers"
-_told: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    reported: list[Offer]
+    plan: Plan
+    not_checked: list[NotChecked]
 
 
 def diagnose(run: RunData, number: int | None = None) -> Diagnosis:
     """Of one fit, by default the latest. With several ranks, the figures are the lowest rank's."""
     fit = evidence_of(run, run.ranks(number)[0])
     facts = fit.facts
-    offers, not_checked = _apply_rules(fit)
-    everything = _report(fit, offers)
-    wanted = [offer for offer in offers if not matches(offer.finding.id, facts.ignore)]
-    findings, plan, small = everything if len(wanted) == len(offers) else _report(fit, wanted)
-    ignored = [one.id for one in everything[0] if one.severity == "problem" and matches(one.id, facts.ignore)]
-    if ignored:  # it would say that the evidence names no cause
-        findings = [one for one in findings if one.id != "gpu.underused"]
-    if facts.light:
-        findings, plan = [replace(one, speedup=None, speedup_limit=None) for one in findings], []
-        not_checked.append(NotChecked("gpudiag", _LIGHT_HAS_NO_GAINS))
-    elif plan and not fit.model_matches:
-        findings, plan = [replace(one, speedup=None, speedup_limit=None) for one in findings], []
-        not_checked.append(NotChecked("gpudiag", _MODEL_IS_OFF))
-    leading = next((one.id for one in findings if _can_lead(one) and one.id not in small), None)
-    ignored = [name for name in ignored if not name.startswith("cpu.")]
+    outcome, ignored = _judge(fit)
+    plan, not_checked = outcome.plan, outcome.not_checked
+    findings = in_order([_with_gains(fit, offer) for offer in outcome.reported], plan)
+    steps = [PlanStep(name, round(gain(fit.workload, plan.offers[: at + 1]), 2)) for at, name in enumerate(plan.ids)]
+    if reason := _why_no_gains(fit, plan):
+        findings, steps = [replace(one, speedup=None, speedup_limit=None) for one in findings], []
+        not_checked.append(NotChecked("gpudiag", reason))
+    leading = next((one.id for one in findings if can_be_the_verdict(one, plan)), None)
     verdict, summary = (leading, "") if leading else without_findings(fit, not_checked, ignored)
     rates = [rank.samples_per_s for rank in (fit, *fit.other_ranks)]
     earlier = [stretch for other in fit.siblings if other.facts.fit < facts.fit for stretch in other.stretches]
@@ -72,77 +70,78 @@ def diagnose(run: RunData, number: int | None = None) -> Diagnosis:
         not_checked=[one for one in not_checked if not matches(one.id, facts.ignore)],
         gpus=_gpu_uses(fit),
         stretches=earlier + fit.stretches if len(fit.steps) else earlier,
-        plan=plan,
+        plan=steps,
         idle_lines=idle_lines(fit),
     )
 
 
-def _apply_rules(fit: Evidence) -> tuple[list[Offer], list[NotChecked]]:
-    facts, not_checked = fit.facts, []
-    results: list[Offer | Finding | None] = []
-    for rule, ids in RULES.items():
-        if fit.only_checks_the_machine and not ids[0].startswith("cpu."):
-            continue
-        if matches(ids[0], fit.never_shows):
-            not_checked += [NotChecked(name, _NOT_RECORDED) for name in ids]
-            continue
-        try:
-            results.append(rule(fit))
-        except Unknown as reason:
-            not_checked += [NotChecked(name, str(reason)) for name in ids]
-        except Exception as error:
-            tell(_told, f"the rule for {ids[0]}", error)
-            not_checked += [NotChecked(name, f"the rule failed: {one_line(error)}") for name in ids]
-    offers = [one if isinstance(one, Offer) else Offer(one, needs_gain=False) for one in results if one]
-    for rank in fit.other_ranks:  # any rank can end the fit
-        if (finding := _fatal(rank)) and finding.id not in [offer.finding.id for offer in offers]:
-            offers.append(Offer(replace(finding, title=f"{finding.title} (rank {rank.facts.rank})"), needs_gain=False))
-    missing = sorted(set(range(facts.world_size)) - {rank.facts.rank for rank in (fit, *fit.other_ranks)})
-    if missing and fit.other_ranks:
-        ranks = ", ".join(map(str, missing[:8]))
-        not_checked.append(NotChecked("ranks.straggler", f"no record came from rank {ranks}"))
-    given = {one.reason for one in not_checked}
-    faults = [error if part in ("NVML", "ranks") else f"{part} failed: {error}" for part, error in facts.faults.items()]
-    return offers, not_checked + [NotChecked("gpudiag", fault) for fault in faults if fault not in given]
+def _judge(fit: Evidence) -> tuple[_Outcome, list[str]]:
+    """The outcome without what `ignore=` names, and the ids of the problems that it would have had otherwise."""
+
+    def is_ignored(offer: Offer) -> bool:
+        return matches(offer.finding.id, fit.facts.ignore)
+
+    offers, not_checked = apply_rules(fit, _families_to_check(fit))
+    offers = with_other_ranks(fit, offers)
+    everything = outcome = _choose(fit, offers, not_checked)
+    if any(map(is_ignored, offers)):
+        outcome = _choose(fit, [one for one in offers if not is_ignored(one)], not_checked)
+    # on_cpu="ignore" says that the CPU is meant, so it leaves no problem out.
+    problems = [one for one in everything.reported if one.finding.severity == "problem"]
+    ignored = [one for one in problems if is_ignored(one) and not matches(one.finding.id, ["cpu"])]
+    causes = ignored + [one for one in outcome.reported if one.finding.id not in outcome.plan.minor]
+    reported = [one for one in outcome.reported if not (is_ignored(one) or is_explained_by_any(one, causes))]
+    left_out = in_order([one.finding for one in ignored if not is_explained_by_any(one, causes)], everything.plan)
+    return replace(outcome, reported=reported), [finding.id for finding in left_out]
 
 
-def _fatal(rank: Evidence) -> Finding | None:
-    return rules.cpu.why_no_gpu(rank.facts) or (rules.memory.why_memory_ran_out(rank) if rank.facts.failure else None)
+def _families_to_check(fit: Evidence) -> tuple[str, ...]:
+    return ("cpu",) if fit.only_checks_the_machine else FAMILIES
 
 
-def _report(fit: Evidence, offers: list[Offer]) -> tuple[list[Finding], list[PlanStep], list[str]]:
-    """The findings in order, the plan, and the ids of those that gain too little to be the verdict."""
+def _choose(fit: Evidence, offers: list[Offer], not_checked: list[NotChecked]) -> _Outcome:
     offers = without_the_explained(offers)
-    plan = make_plan(fit.workload, offers) if any(offer.fix for offer in offers) else []
-    whole_gain = steady_gain(fit.workload, plan) if plan else 1.0
+    plan = _plan(fit, offers)
+    notes, more_unchecked = apply_rules(fit, _families_to_check(fit), _gpu_is_the_limit(fit, plan))
+    reported = [
+        replace(one, finding=replace(one.finding, severity="note")) if one.finding.id in plan.minor else one
+        for one in sorted(offers + notes, key=lambda one: place_among_rules(one.finding.id))
+        if one in plan.offers or not one.needs_gain
+    ]
+    not_checked = sorted(not_checked + more_unchecked, key=lambda one: place_among_rules(one.id)) + missing_ranks(fit)
+    return _Outcome(reported, plan, not_checked + _failed_measurements(fit, not_checked))
+
+
+def _plan(fit: Evidence, offers: list[Offer]) -> Plan:
+    chosen = worth_doing(fit.workload, offers) if fixes_of(offers) else []
+    whole_gain = steady_gain(fit.workload, chosen) if chosen else 1.0
     if whole_gain < WORTH_A_NOTE or fit.steady_s * (1 - 1 / whole_gain) < fit.smallest_cost_s:
-        plan = []
+        return Plan()
     healthy_anyway = whole_gain < HEALTHY_GAIN and (fit.training_util_pct or 100) >= BUSY_PCT
-    small = [offer.finding.id for offer in plan if offer.needs_gain and healthy_anyway]
-    order = [offer.finding.id for offer in plan]
-    offers = _given_the_plan(offers, plan)
-    findings = [_with_gains(fit, offer) for offer in offers if offer.finding.id in order or not offer.needs_gain]
-    findings = [replace(one, severity="note") if one.id in small else one for one in findings]
-    if any((one.cost_s and one.id not in small) or one.id.startswith("cpu.") for one in findings):
-        findings = [one for one in findings if one.id != "gpu.underused"]
-    if any(one.id == "memory.oom" for one in findings):
-        findings = [one for one in findings if one.id != "memory.near-limit"]
-    steps = [PlanStep(name, round(gain(fit.workload, plan[: at + 1]), 2)) for at, name in enumerate(order)]
-    return sorted(findings, key=lambda one: _urgency(one, order, small)), steps, small
+    return Plan(chosen, minor=[offer.finding.id for offer in chosen if offer.needs_gain and healthy_anyway])
 
 
-def _given_the_plan(offers: list[Offer], plan: list[Offer]) -> list[Offer]:
-    fixes, kept = [offer.fix for offer in plan if offer.fix], []
-    for offer in offers:
-        if finding := offer.given_the_plan(fixes) if offer.given_the_plan else offer.finding:
-            kept.append(replace(offer, finding=finding))
-    return kept
+def _gpu_is_the_limit(fit: Evidence, plan: Plan) -> bool:
+    """Whether it is busy with this fit's work, or would be after the plan."""
+    if fit.training_util_pct is None or fit.has_neighbours:
+        return False
+    if fit.training_util_pct >= BUSY_PCT:
+        return True
+    return bool(plan.offers) and fit.model_matches and fit.workload.after(*fixes_of(plan.offers)).busy_pct() >= BUSY_PCT
 
 
-def _can_lead(finding: Finding) -> bool:
-    if finding.id == "data.padding":
-        return bool(finding.evidence["wasteful"])
-    return finding.id not in NEVER_THE_VERDICT
+def _failed_measurements(fit: Evidence, not_checked: list[NotChecked]) -> list[NotChecked]:
+    """Those that no rule has given as its reason."""
+    faults = [
+        text if part in ("NVML", "ranks") else f"{part} failed: {text}" for part, text in fit.facts.faults.items()
+    ]
+    return [NotChecked("gpudiag", fault) for fault in faults if fault not in {one.reason for one in not_checked}]
+
+
+def _why_no_gains(fit: Evidence, plan: Plan) -> str | None:
+    if fit.facts.light:
+        return _LIGHT_HAS_NO_GAINS
+    return _MODEL_IS_OFF if plan.offers and not fit.model_matches else None
 
 
 def _with_gains(fit: Evidence, offer: Offer) -> Finding:
@@ -155,22 +154,6 @@ def _with_gains(fit: Evidence, offer: Offer) -> Finding:
         finding = replace(finding, speedup=known(speedup, 2), speedup_limit=known(limit, 2))
     evidence = {name: one.item() if isinstance(one, np.generic) else one for name, one in finding.evidence.items()}
     return replace(finding, evidence=evidence, cost_s=known(finding.cost_s, 6 if fit.is_exact else 3))
-
-
-def _urgency(finding: Finding, plan: list[str], small: list[str]) -> tuple[int, float]:
-    if finding.id.startswith("cpu.") or finding.id == "memory.oom":
-        return 0, 0
-    if finding.id == "memory.growth":
-        out_at, planned = finding.evidence["oom_step"], finding.evidence["planned_steps"]
-        if not (out_at and planned and out_at > planned):
-            return 1, 0
-    if finding.id in plan:
-        return 4 if finding.id in small else 2, plan.index(finding.id)
-    if finding.id == "data.padding" and _can_lead(finding):  # after the problems, and before what gains little
-        return 4, -1
-    if finding.severity == "note" and not finding.cost_s:
-        return 5, not _can_lead(finding)
-    return 3, -(finding.cost_s or 0)
 
 
 def _gpu_uses(fit: Evidence) -> list[GpuUse]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from gpu_callbacks.analysis.activity import LAUNCHING
@@ -10,21 +10,27 @@ from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.ledger import Entry, host_s, idle_s
 from gpu_callbacks.analysis.predict.fixes import PLUMBING_S
 from gpu_callbacks.analysis.predict.plan import Offer
-from gpu_callbacks.analysis.predict.workload import Fix
 from gpu_callbacks.analysis.timeline import ENOUGH_S
-from gpu_callbacks.model.report import Finding
+from gpu_callbacks.model.containment import one_line, tell
+from gpu_callbacks.model.ids import FAMILIES, matches
+from gpu_callbacks.model.report import Finding, NotChecked
 
 COSTLY_SHARE = 0.15  # of the fit after start-up: less is within what a sound job loses here and there
 NOTICEABLE_SHARE = 0.03  # stack samples cannot tell less from nothing
 USUAL_SHARE = 0.06
+HEALTHY_GAIN = 1.15  # a plan that gains less is within what a sound job loses here and there
 BUSY_PCT = 70  # well-fed real jobs reach this and no more, between launches and copies
 IDLE_PCT = 50  # below this, "idle much of the time" is plainly true
 MAKE_ROOM = "Find it with nvidia-smi and stop it if it is yours, or pick a free card with CUDA_VISIBLE_DEVICES"
 
-Rule = Callable[[Evidence], Offer | Finding | None]
-RULES: dict[Rule, tuple[str, ...]] = {}
+_NOT_RECORDED = "this kind of file has no memory, clocks, other processes or frozen layers"
+
+RULES: dict[Callable[..., Offer | Finding | None], tuple[str, ...]] = {}
+_AFTER_THE_PLAN: set[object] = set()
+_failures_told: dict[str, str] = {}
 T = TypeVar("T")
-R = TypeVar("R", bound=Rule)
+R = TypeVar("R", bound=Callable[[Evidence], Offer | Finding | None])
+Late = TypeVar("Late", bound=Callable[[Evidence, bool], Finding | None])
 
 
 class Unknown(Exception):
@@ -39,6 +45,43 @@ def rule(*ids: str) -> Callable[[R], R]:
         return function
 
     return register
+
+
+def rule_after_the_plan(*ids: str) -> Callable[[Late], Late]:
+    """For waste within the GPU's own work. The rule is told whether the GPU is the limit, now or after the plan."""
+
+    def register(function: Late) -> Late:
+        RULES[function] = ids
+        _AFTER_THE_PLAN.add(function)
+        return function
+
+    return register
+
+
+def apply_rules(
+    fit: Evidence, only: Collection[str] = FAMILIES, gpu_is_the_limit: bool | None = None
+) -> tuple[list[Offer], list[NotChecked]]:
+    """The rules that come before the plan, or with `gpu_is_the_limit`, those that come after it."""
+    arguments = (fit,) if gpu_is_the_limit is None else (fit, gpu_is_the_limit)
+    offers, not_checked = [], []
+    for function, ids in RULES.items():
+        if not matches(ids[0], only) or (function in _AFTER_THE_PLAN) == (gpu_is_the_limit is None):
+            continue
+        try:
+            if matches(ids[0], fit.never_shows):
+                raise Unknown(_NOT_RECORDED)
+            if found := function(*arguments):
+                offers.append(found if isinstance(found, Offer) else Offer(found, needs_gain=False))
+        except Unknown as reason:
+            not_checked += [NotChecked(name, str(reason)) for name in ids]
+        except Exception as error:
+            tell(_failures_told, f"the rule for {ids[0]}", error)
+            not_checked += [NotChecked(name, f"the rule failed: {one_line(error)}") for name in ids]
+    return offers, not_checked
+
+
+def place_among_rules(finding_id: str) -> int:
+    return next(place for place, ids in enumerate(RULES.values()) if finding_id in ids)
 
 
 def costly(fit: Evidence, seconds: float) -> bool:
@@ -114,15 +157,6 @@ def _why_no_util(fit: Evidence) -> str:
     too_short = fit.util_pct is not None or (fit.sees_steps and fit.steady_s < ENOUGH_S)
     reason = "too few readings of utilisation" if too_short else "the GPU gave no utilisation"
     return fit.facts.faults.get("NVML", reason)
-
-
-def gpu_is_the_limit(fit: Evidence, plan: list[Fix]) -> bool:
-    """Whether it is busy with this fit's work, or would be after these fixes."""
-    if fit.training_util_pct is None or fit.has_neighbours:
-        return False
-    if fit.training_util_pct >= BUSY_PCT:
-        return True
-    return bool(plan) and fit.model_matches and fit.workload.after(*plan).busy_pct() >= BUSY_PCT
 
 
 def waiter(fit: Evidence) -> str:

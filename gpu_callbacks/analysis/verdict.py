@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.ledger import idle_s
-from gpu_callbacks.analysis.rule import BUSY_PCT, costly
+from gpu_callbacks.analysis.rule import BUSY_PCT, HEALTHY_GAIN, costly
 from gpu_callbacks.model.ids import matches
 from gpu_callbacks.model.report import NotChecked
 from gpu_callbacks.model.units import duration
 
-HEALTHY_GAIN = 1.15  # a plan that gains less is within what a sound job loses here and there
 _EXPLAIN_IDLE_TIME = ("data", "loop", "gpu.small-batches", "ranks")
 _NEED_A_GPU = ("data.transfer", "loop.sync", "gpu.small-batches")
 

@@ -25,6 +25,7 @@ BUILDS = {
 }
 RELEASED_WITH_TORCH = ("torchvision", "torchaudio")  # so each of its indexes has them
 BUILT_FOR_ONE_TORCH = ("torchcodec", "torchao", "xformers", "flash-attn")
+FIRST_WITH_TENSOR_CORES, FIRST_WITH_BF16 = 7, 8  # the major numbers of their compute capabilities
 # Compute capabilities, without the dot. CUDA 13 renamed Thor's from 10.1 to 11.0.
 JETSON_NANO, JETSON_TX2, JETSON_XAVIER, JETSON_ORIN, JETSON_THOR = 53, 62, 72, 87, (101, 110)
 JETSONS = (JETSON_NANO, JETSON_TX2, JETSON_XAVIER, JETSON_ORIN)

@@ -110,6 +110,12 @@ def with_gpu_time(factor: float) -> Fix:
     return lambda workload: workload.changing(STAGES, lambda stage: replace(stage, gpu_s=stage.gpu_s * factor))
 
 
+def without_collectives(share: float, on_the_gpu_s: float, all_gpu_s: float) -> Fix:
+    """This share of the exchanges between ranks is gone, on the host and on the GPU."""
+    gpu_share = on_the_gpu_s / max(all_gpu_s, on_the_gpu_s) if on_the_gpu_s else 0.0
+    return together(with_gpu_time(1 - share * gpu_share), without(Activity.COLLECTIVE, share=share))
+
+
 def with_more_to_train(factor: float) -> Fix:
     """More layers take part in the backward pass. A fetch that the queue does not hide now is taken to stay exposed."""
 

@@ -82,6 +82,10 @@ class Stage:
         return serial_s + max(self.host_s - serial_s, self.gpu_s + self.copy_s)
 
     @property
+    def all_gpu_s(self) -> float:
+        return self.steps * self.gpu_s
+
+    @property
     def host_s(self) -> float:
         return sum(work.seconds for work in self.host.values())
 
@@ -125,7 +129,7 @@ class Workload:
 
     def busy_pct(self) -> float:
         """Of the training steps."""
-        return 100 * self.train.steps * self.train.gpu_s / self.train.seconds if self.train.seconds else 0.0
+        return 100 * self.train.all_gpu_s / self.train.seconds if self.train.seconds else 0.0
 
     def changing(self, stages: tuple[str, ...], change: Callable[[Stage], Stage]) -> Workload:
         train, valid = self.train, self.valid

@@ -15,9 +15,8 @@ from gpu_callbacks.analysis.ledger import Entry, host_s, idle_s
 from gpu_callbacks.analysis.predict import fixes
 from gpu_callbacks.analysis.predict.calibration import cause_of, physical_cores, workers_explain_the_wait
 from gpu_callbacks.analysis.predict.plan import Offer
-from gpu_callbacks.analysis.rule import need_steps, noticeable, per_step_ms, rule, waiter, worth_offering
+from gpu_callbacks.analysis.rule import HEALTHY_GAIN, need_steps, noticeable, per_step_ms, rule, waiter, worth_offering
 from gpu_callbacks.analysis.timeline import known, weighted_mean
-from gpu_callbacks.analysis.verdict import HEALTHY_GAIN
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import count, millis
 
@@ -104,8 +103,7 @@ def loader_is_too_slow(fit: Evidence) -> Offer | None:
     at_best = fixes.at_no_cost(*LOADING, Activity.RESTART)
     if slow.id == "data.no-cores" and fit.loader().num_workers:  # launching is slow on full cores
         at_best = fixes.together(at_best, fixes.without(*LAUNCHING))
-        return Offer(finding, fix, at_best, replaces=("gpu.small-batches", "loop.sync"))
-    return Offer(finding, fix, at_best)
+    return Offer(finding, fix, at_best, loaders=frozenset(slow.stages if _DATASET in parts else ()))
 
 
 def slow_loading_without_a_setting(fit: Evidence) -> Finding | None:

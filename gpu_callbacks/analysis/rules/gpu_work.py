@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from gpu_callbacks.analysis.activity import LAUNCHING, Activity
+from gpu_callbacks.analysis.advice.wheels import FIRST_WITH_BF16, FIRST_WITH_TENSOR_CORES
 from gpu_callbacks.analysis.causes.waits import can_end_every_wait
 from gpu_callbacks.analysis.causes.workers import fits_shared_memory
 from gpu_callbacks.analysis.evidence import Evidence
@@ -16,7 +17,6 @@ from gpu_callbacks.analysis.rule import (
     BUSY_PCT,
     IDLE_PCT,
     costly,
-    gpu_is_the_limit,
     need,
     need_a_full_fit,
     need_gpu,
@@ -25,6 +25,7 @@ from gpu_callbacks.analysis.rule import (
     need_util,
     per_step_ms,
     rule,
+    rule_after_the_plan,
 )
 from gpu_callbacks.analysis.timeline import STAGES, known
 from gpu_callbacks.model.report import Finding
@@ -35,11 +36,10 @@ LAUNCH_BOUND_PCT = 60  # with launching alone in its way, a GPU that is busier h
 BATCH_FACTORS = (2, 4, 8, 16)
 FEWEST_BATCHES = 8  # in an epoch, after the batch has grown
 MEMORY_TO_PLAN_WITH = 0.8  # of the card, leaving room for fragmentation
-HIDDEN_WHEN_UNFROZEN = ("data.io-bound", "data.cpu-bound", "data.no-cores", "data.slow", "gpu.small-batches")
 
 
 @rule("gpu.frozen-layers")
-def frozen_layers_leave_little_to_do(fit: Evidence) -> Offer | None:
+def frozen_layers_leave_little_to_do(fit: Evidence) -> Finding | None:
     """The GPU is under-used, and the same job unfrozen would keep it busy."""
     need_util(fit)
     need_steps(fit)
@@ -67,7 +67,7 @@ def frozen_layers_leave_little_to_do(fit: Evidence) -> Offer | None:
         },
         cost_s=float(fit.train.seconds[fit.train.trainable_pct < FROZEN_PCT].sum()) * (1 - util / 100),
     )
-    return Offer(finding, needs_gain=False, replaces=HIDDEN_WHEN_UNFROZEN, fix_from="For more speed while frozen:")
+    return finding
 
 
 def _measured_unfrozen(fit: Evidence) -> float | None:
@@ -163,8 +163,8 @@ def _room_for(fit: Evidence, factor: int) -> bool:
     return (fit.used_mib or reserved) + per_batch * (factor - 1) <= MEMORY_TO_PLAN_WITH * fit.total_mib
 
 
-@rule("gpu.fp32")
-def full_precision_on_tensor_cores(fit: Evidence) -> Offer | None:
+@rule_after_the_plan("gpu.fp32")
+def full_precision_on_tensor_cores(fit: Evidence, gpu_is_the_limit: bool) -> Finding | None:
     """Faster kernels help only where the GPU is the limit, now or once the plan is carried out."""
     util, card = need_util(fit), fit.facts.card
     need_steps(fit)
@@ -172,9 +172,10 @@ def full_precision_on_tensor_cores(fit: Evidence) -> Offer | None:
         need_a_full_fit(fit)
     reduced = need(fit.facts.model.reduced_precision, "the precision is unknown without the model")
     generation = int(need(card.capability, "the card's generation is unknown").split(".")[0])
-    if reduced or generation < 7 or "GTX" in (card.name or ""):
+    # The GTX 16 series has the generation, and no tensor cores.
+    if reduced or not gpu_is_the_limit or generation < FIRST_WITH_TENSOR_CORES or "GTX" in (card.name or ""):
         return None
-    has_bf16 = generation >= 8
+    has_bf16 = generation >= FIRST_WITH_BF16
     state = "is busy and has" if util >= BUSY_PCT else "would be busy after these fixes. It has"
     finding = Finding(
         "gpu.fp32",
@@ -185,14 +186,11 @@ def full_precision_on_tensor_cores(fit: Evidence) -> Offer | None:
         evidence={"dtype": fit.facts.model.dtype, "capability": card.capability},
         change={"precision": "bf16-mixed" if has_bf16 else "16-mixed"},
     )
-    return Offer(
-        finding, needs_gain=False, given_the_plan=lambda plan: finding if gpu_is_the_limit(fit, plan) else None
-    )
+    return finding
 
 
 @rule("gpu.underused")
 def idle_without_a_named_cause(fit: Evidence) -> Finding | None:
-    """Dropped from the report when another finding names the cause."""
     if (util := need_util(fit)) >= IDLE_PCT:
         return None
     return Finding(

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.predict.plan import Offer
-from gpu_callbacks.analysis.predict.workload import Fix
-from gpu_callbacks.analysis.rule import gpu_is_the_limit, need_steps, rule
+from gpu_callbacks.analysis.rule import need_steps, rule_after_the_plan
 from gpu_callbacks.model.facts import Padding
 from gpu_callbacks.model.report import Finding
 
@@ -18,8 +14,8 @@ FEWEST_BATCHES = 3
 _WITH_RANKS = "Put samples of like length in a batch, with a sampler that also splits them between the ranks"
 
 
-@rule("data.padding")
-def much_is_padding(fit: Evidence) -> Offer | None:
+@rule_after_the_plan("data.padding")
+def much_is_padding(fit: Evidence, gpu_is_the_limit: bool) -> Finding | None:
     """A note with no predicted gain, since how a model's time grows with the length is not known."""
     need_steps(fit)
     padding = fit.facts.padding
@@ -29,10 +25,14 @@ def much_is_padding(fit: Evidence) -> Offer | None:
     if (padding_pct := 100 * (1 - padding.tokens / padding.positions)) < LARGE_PCT:
         return None
     length, width = padding.tokens / padding.samples, padding.positions / padding.samples
-    finding = Finding(
+    detail = f"A sample has {length:.0f} tokens on average, and is padded to {width:.0f}."
+    is_the_limit = fit.on_cpu or gpu_is_the_limit
+    if not is_the_limit and fit.training_util_pct is not None:
+        detail += " The GPU has time to spare, so removing it may gain little."
+    return Finding(
         "data.padding",
         f"{padding_pct:.0f}% of what the model is given is padding",
-        f"A sample has {length:.0f} tokens on average, and is padded to {width:.0f}.",
+        detail,
         "\n".join(_cures(fit, padding)),
         severity="note",
         evidence={
@@ -41,18 +41,9 @@ def much_is_padding(fit: Evidence) -> Offer | None:
             "padded_length": round(width, 1),
             "longest_length": round(padding.up_to_longest / padding.samples, 1),
             "batches_read": padding.batches,
+            "wasteful": is_the_limit and padding_pct >= WASTEFUL_PCT,
         },
     )
-
-    def given_the_plan(plan: list[Fix]) -> Finding:
-        is_the_limit = fit.on_cpu or gpu_is_the_limit(fit, plan)
-        detail = finding.detail
-        if not is_the_limit and fit.training_util_pct is not None:
-            detail += " The GPU has time to spare, so removing it may gain little."
-        wasteful = is_the_limit and padding_pct >= WASTEFUL_PCT
-        return replace(finding, detail=detail, evidence={**finding.evidence, "wasteful": wasteful})
-
-    return Offer(finding, needs_gain=False, given_the_plan=given_the_plan)
 
 
 def _cures(fit: Evidence, padding: Padding) -> list[str]:

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import median
 
 from gpu_callbacks.analysis.activity import LAUNCHING, LOADING, Activity
 from gpu_callbacks.analysis.calltree import locate, total
+from gpu_callbacks.analysis.causes.card import lost_to_the_card_s
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.ledger import Entry, idle_s
 from gpu_callbacks.analysis.predict import fixes
 from gpu_callbacks.analysis.predict.plan import Offer
-from gpu_callbacks.analysis.rule import RULES, Unknown, costly, need_a_full_fit, need_steps, per_step_ms, rule
+from gpu_callbacks.analysis.rule import Unknown, costly, need_a_full_fit, need_steps, per_step_ms, rule
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import millis
 
 _MAY_WAIT_FOR_A_RANK = (Activity.BACKWARD, Activity.COLLECTIVE, Activity.SYNC, Activity.COPY, Activity.UNKNOWN)
-_LOOKS_LIKE_WAITING = ("gpu.small-batches", "gpu.frozen-layers", "loop.sync", "data.transfer")
-_ON_THE_CARD = ("gpu.shared", "gpu.throttled")
 _WAITING_LOOKS_BUSY = "a GPU that waits for other ranks counts as busy, and only a profiler's trace shows that wait"
 
 
@@ -39,23 +37,12 @@ def _own_work(rank: Evidence) -> list[Entry]:
     return [one for one in entries if one.cause not in not_own]
 
 
-def _offers(rank: Evidence, ids: tuple[str, ...]) -> list[Offer]:
-    """What the rules whose ids start so say of one rank."""
-    found = []
-    for find, names in RULES.items():
-        if names[0].startswith(ids) and names[0] not in ("loop.sync", "loop.validation"):
-            with suppress(Unknown):
-                found.append(find(rank))
-    return [offer for offer in found if isinstance(offer, Offer) and offer.fix]
-
-
 def _own_ms(rank: Evidence) -> float:
     """A step's time that is this rank's own doing. Only a trace shows the GPU's part of that."""
     if rank.collectives_s is not None:
         return per_step_ms(rank, rank.judged_s - rank.one_off_s - rank.collectives_s)
     on_the_host_s = sum(one.idle_s if one.cause in LOADING else one.host_s for one in _own_work(rank))
-    on_the_card_s = sum(offer.finding.cost_s or 0 for offer in _offers(rank, _ON_THE_CARD))
-    return per_step_ms(rank, on_the_host_s + on_the_card_s)
+    return per_step_ms(rank, on_the_host_s + lost_to_the_card_s(rank))
 
 
 def _timed_ranks(fit: Evidence) -> list[Evidence]:
@@ -99,6 +86,7 @@ def _usual_gap_ms(rank: Evidence) -> float:
 
 @rule("ranks.straggler")
 def one_rank_is_slower(fit: Evidence) -> Offer | None:
+    """One rank's own work in a step, without its waits for the others, takes much longer than the median rank's."""
     if fit.facts.world_size == 1:
         return None
     need_steps(fit)
@@ -115,34 +103,18 @@ def one_rank_is_slower(fit: Evidence) -> Offer | None:
 
 
 def _straggler(fit: Evidence, lag: _Lag) -> Offer:
-    slow = lag.rank
-    cost_s = saved_s = _cost_s(fit, lag)
-    offers = _offers(slow, ("data.", "loop.", *_ON_THE_CARD))
-    offer = max(offers, key=lambda offer: offer.finding.cost_s or 0, default=None)
-    cause = offer.finding if offer and costly(fit, 2 * (offer.finding.cost_s or 0)) else None
-    if cause and offer and offer.fix:
-        saved_s = min(cost_s, slow.workload.wall_s() - slow.workload.after(offer.fix).wall_s())
+    slow, cost_s = lag.rank, _cost_s(fit, lag)
     on_the_host = [(one.site, one.host_s) for one in _own_work(slow)]
-    busiest_line = locate(on_the_host) if total(on_the_host) > cost_s / 2 else None
     finding = Finding(
         "ranks.straggler",
         f"Rank {slow.facts.rank} keeps the other ranks waiting",
-        f"It needs {millis(lag.extra_ms)} more for each step than they do. "
-        + (f"{cause.title}." if cause else "Its own work on the model takes longer."),
-        cause.fix if cause else "Give every rank the same amount of work, such as the same number of tokens in a batch",
-        evidence={"rank": slow.facts.rank, "extra_ms": round(lag.extra_ms, 2), "cause": cause.id if cause else None},
-        location=cause.location if cause else busiest_line,
-        change=cause.change if cause else {},
+        f"It needs {millis(lag.extra_ms)} more for each step than they do.",
+        "Give every rank the same amount of work, such as the same number of tokens in a batch",
+        evidence={"rank": slow.facts.rank, "extra_ms": round(lag.extra_ms, 2), "cause": None},
+        location=locate(on_the_host) if total(on_the_host) > cost_s / 2 else None,
         cost_s=cost_s,
     )
-    told_here = (cause.id,) if cause and slow is fit else ()
-    return Offer(
-        finding,
-        fixes.sooner_by(saved_s),
-        fixes.sooner_by(cost_s),
-        needs_gain=False,
-        replaces=(*_LOOKS_LIKE_WAITING, *told_here),
-    )
+    return Offer(finding, fixes.sooner_by(cost_s), fixes.sooner_by(cost_s), needs_gain=False)
 
 
 @rule("ranks.communication")
@@ -163,10 +135,8 @@ def collectives_take_much_of_the_step(fit: Evidence) -> Offer | None:
     finding = _communication(fit, cost_s)
     if not fit.has_steps:
         return Offer(finding, needs_gain=False)
-    share, on_the_host_s = cost_s / all_s, idle_s(fit.ledger.of(Activity.COLLECTIVE))
-    gpu_s = max(fit.workload.train.gpu_s * fit.workload.train.steps, all_s - on_the_host_s)
-    less_on_the_gpu = fixes.with_gpu_time(1 - share * (all_s - on_the_host_s) / gpu_s if gpu_s else 1.0)
-    fix = fixes.together(less_on_the_gpu, fixes.without(Activity.COLLECTIVE, share=share))
+    on_the_gpu_s = all_s - idle_s(fit.ledger.of(Activity.COLLECTIVE))
+    fix = fixes.without_collectives(cost_s / all_s, on_the_gpu_s, fit.workload.train.all_gpu_s)
     return Offer(finding, fix, fixes.sooner_by(cost_s), needs_gain=False)
 
 

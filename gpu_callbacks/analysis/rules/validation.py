@@ -5,7 +5,7 @@ from __future__ import annotations
 from gpu_callbacks.analysis.activity import LAUNCHING, LOADING, Activity
 from gpu_callbacks.analysis.calltree import locate
 from gpu_callbacks.analysis.causes.culprits import or_else
-from gpu_callbacks.analysis.causes.loaders import loader_culprits, slow_for_training, slow_stages
+from gpu_callbacks.analysis.causes.loaders import loader_culprits
 from gpu_callbacks.analysis.causes.workers import best_workers, caveats, obstacle
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.ledger import idle_s
@@ -49,10 +49,9 @@ def _too_long(fit: Evidence) -> Offer | None:
 
 
 def _slow_loader(fit: Evidence) -> Offer | None:
-    """Whatever the share of validation. A loader that is slow for training too is a data finding."""
+    """However small the share of validation is."""
     cost_s = idle_s(fit.ledger.of(*LOADING, stage="valid"))
-    told_with_training = "valid" in slow_stages(fit) and slow_for_training(fit)
-    if told_with_training or not beyond_the_usual(fit, cost_s):
+    if not beyond_the_usual(fit, cost_s):
         return None
     culprit, removal = loader_culprits(fit, LOADING, "valid")[0], fixes.without(*LOADING, stages=("valid",))
     lines = culprit.cure or ["Prepare the validation batches once, and keep them: they are the same in every epoch"]
@@ -74,4 +73,5 @@ def _slow_loader(fit: Evidence) -> Offer | None:
         cost_s=cost_s,
     )
     # `change` stays empty, since programs apply it to the training loader.
-    return Offer(finding, removal, fixes.at_no_cost(*LOADING, Activity.RESTART, stages=("valid",)))
+    at_best = fixes.at_no_cost(*LOADING, Activity.RESTART, stages=("valid",))
+    return Offer(finding, removal, at_best, loaders=frozenset({"valid"}))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Literal
 
+from gpu_callbacks.analysis.advice.wheels import FIRST_WITH_BF16
 from gpu_callbacks.model.facts import Fit, Loader, Site
 
 # In a dataset, collate function or batch transform; in a sampler; on the host within the loop; waiting for the GPU.
@@ -20,7 +21,6 @@ Sign = Callable[[Site, Fit], bool]
 LARGE_IMAGE_PIXELS = 400 * 400  # three times what most models take, so that smaller copies would pay
 SMALL_SAMPLE_MIB = 1 / 64  # up to here, handling a sample costs more than copying it
 SLOW_LINE_S = 0.001  # a step; launching an operation on the GPU takes a hundredth of this
-FIRST_BF16_CAPABILITY = 8
 
 
 @cache
@@ -138,4 +138,4 @@ def on_a_gpu(site: Site, fit: Fit) -> bool:
 
 def card_has_bf16(site: Site, fit: Fit) -> bool:
     major = (fit.card.capability or "").partition(".")[0]
-    return major.isdecimal() and int(major) >= FIRST_BF16_CAPABILITY
+    return major.isdecimal() and int(major) >= FIRST_WITH_BF16
