@@ -81,14 +81,14 @@ def test_one_long_pause_does_not_end_the_hurry_but_a_second_does(sampler):
 
 
 def test_a_stack_is_read_at_the_lowered_interval_even_straight_after_a_rest(monkeypatch):
-    intervals, sample = [], StackSampler._sample
+    intervals, sample = [], StackSampler._record
 
-    def noting_the_interval(self, now, moment):
+    def noting_the_interval(self, *sampled):
         intervals.append(gil.interval_is_a_samplers())
-        sample(self, now, moment)
+        sample(self, *sampled)
 
     monkeypatch.setattr(GilWait, "can_rest", lambda self, until_sample_s: True)
-    monkeypatch.setattr(StackSampler, "_sample", noting_the_interval)
+    monkeypatch.setattr(StackSampler, "_record", noting_the_interval)
     with quiet() as diag:
         for _ in diag.track(range(2000), model=network()):
             time.sleep(0.005)

@@ -29,7 +29,7 @@ from gpu_callbacks.record.stacks.frames import Anchor
 from gpu_callbacks.record.stacks.places import StackReader, name_callbacks
 from gpu_callbacks.record.stacks.tally import Tally, make_site
 from gpu_callbacks.record.stacks.training import StackSampler
-from gpu_callbacks.record.stacks.workers import Workers
+from gpu_callbacks.record.stacks.workers import WorkerSamplers
 
 SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.2, 0.7
 INTERVAL_PER_S = 1 / 25
@@ -57,12 +57,14 @@ class Instruments:
         self._cores = Cores()
         self._datasets = Datasets(self._fit.faults)
         self._gpus: GpuReader | None = None
-        self._workers: Workers | None = None
+        self._workers: WorkerSamplers | None = None
         self._tickers: list[Ticker] = []
         self._rows_before_training = 0
         if not self._fit.light:
             with contained(self._fit.faults, "sampling in loader workers"):
-                self._workers = Workers(self._tally, stage or (lambda: timer.stage), user_file, self.stacks.restore)
+                self._workers = WorkerSamplers(
+                    self._tally, stage or (lambda: timer.stage), user_file, self.stacks.restore_interval
+                )
 
     def start(self) -> None:
         self._tickers = [Ticker("sampling", self._fit.faults, self._sample)]
@@ -208,7 +210,7 @@ class Instruments:
     def close(self) -> None:
         for ticker in self._tickers:
             ticker.stop(0)
-        self.stacks.restore()
+        self.stacks.restore_interval()
         for instrument in (self.timer, self.gradients, self._workers, self._gpus):
             if instrument:
                 instrument.close()

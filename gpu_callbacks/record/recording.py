@@ -67,19 +67,20 @@ class Recording:
     def add_sample(self, values: Mapping[str, float | None]) -> None:
         self.sample_rows.extend([nan if (value := values.get(name)) is None else value for name in SAMPLE_FIELDS])
 
+    def cell(self, row: int, field: str) -> float:
+        return self.step_rows[row * len(STEP_FIELDS) + STEP_FIELDS.index(field)]
+
     def settled_steps(self) -> int:
         """How many step rows will not change any more."""
-        width, column = len(STEP_FIELDS), STEP_FIELDS.index("time_s")
         limit = self.now() - SETTLED_AFTER_S - 0.1
-        old = bisect_left(range(self.step_count), limit, key=lambda row: self.step_rows[row * width + column])
+        old = bisect_left(range(self.step_count), limit, key=lambda row: self.cell(row, "time_s"))
         if (first := self.in_doubt_from) is not None and self.step_count - first <= MOST_ROWS_IN_DOUBT:
             old = min(old, first)
         timed_on_gpu = self.fit.on_cuda and GPU_TIMING not in self.fit.faults
         return min(old, len(self.gpu_times) // 2) if timed_on_gpu else old
 
     def validation_rows(self, first: int) -> list[int]:
-        width, column = len(STEP_FIELDS), STEP_FIELDS.index("valid")
-        return [row for row in range(first, self.step_count) if self.step_rows[row * width + column]]
+        return [row for row in range(first, self.step_count) if self.cell(row, "valid")]
 
     def longest_pause_s(self) -> float:
         """Between two steps, once training has begun."""

@@ -12,7 +12,7 @@ from gpu_callbacks.model.places import Place, UserLine
 from gpu_callbacks.model.secrets import masked_code
 
 MOST_SITES = 120  # beyond the largest, a place keeps only its outline
-ENOUGH_LOOKS = 8  # at one call, to know whether it blocks
+ENOUGH_PROBES = 8  # at one call, to know whether it blocks
 
 
 class Sighting(NamedTuple):
@@ -58,7 +58,7 @@ class Tally:
 
     def __init__(self) -> None:
         self._totals: Totals = {}
-        self._looks: dict[tuple[object, ...], list[bool]] = {}
+        self._probes: dict[tuple[object, ...], list[bool]] = {}
 
     def add(self, sighting: Sighting, total: Total) -> None:
         add_to(self._totals, sighting, total)
@@ -67,11 +67,11 @@ class Tally:
         for sighting in [sighting for sighting in self._totals.copy() if sighting.phase == phase]:
             del self._totals[sighting]
 
-    def wants_a_look(self, sighting: Sighting) -> bool:
-        return len(self._looks.get(sighting.at_call, ())) < ENOUGH_LOOKS
+    def wants_a_probe(self, sighting: Sighting) -> bool:
+        return len(self._probes.get(sighting.at_call, ())) < ENOUGH_PROBES
 
-    def add_look(self, sighting: Sighting, blocked: bool) -> None:
-        self._looks.setdefault(sighting.at_call, []).append(blocked)
+    def add_probe(self, sighting: Sighting, blocked: bool) -> None:
+        self._probes.setdefault(sighting.at_call, []).append(blocked)
 
     def sites(self, more: Totals | None = None) -> list[Site]:
         totals = self._totals.copy()
@@ -83,13 +83,13 @@ class Tally:
         return [self._site(sighting, total) for sighting, total in totals.items()]
 
     def _site(self, sighting: Sighting, total: Total) -> Site:
-        looks = self._looks.get(sighting.at_call)
+        probes = self._probes.get(sighting.at_call)
         return replace(
             make_site(sighting.stage, sighting.phase, sighting.place),
             seconds=round(total.seconds, 4),
             steps=total.steps,
             gpu_busy=sighting.gpu_busy,
-            blocked_pct=round(100 * sum(looks) / len(looks)) if looks else None,
+            blocked_pct=round(100 * sum(probes) / len(probes)) if probes else None,
             held_pct=round(100 * total.held_s / total.seconds) if total.held_s else None,
             between_epochs=sighting.between_epochs,
             first_step=total.first_step,

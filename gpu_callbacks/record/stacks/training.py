@@ -1,8 +1,7 @@
-"""Sample the stacks of the threads that work for the training step."""
+"""Sample the training thread's stack, and during the backward pass that of autograd's thread too."""
 
 from __future__ import annotations
 
-import random
 import sys
 import threading
 from time import perf_counter
@@ -10,48 +9,43 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gpu_callbacks.model.facts import Site
 from gpu_callbacks.model.places import Place
-from gpu_callbacks.record.recording import STEP_FIELDS, Recording
+from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.record.stacks.frames import Anchor, Frame, stack_of, thread_ids
-from gpu_callbacks.record.stacks.gil import LATE_S, GilWait, interval_is_a_samplers
 from gpu_callbacks.record.stacks.places import StackReader
 from gpu_callbacks.record.stacks.probes import CallProbe, GpuQueue
+from gpu_callbacks.record.stacks.sampler import Sampler, Schedule
 from gpu_callbacks.record.stacks.tally import Sighting, Tally, Total, Totals, add_to, make_site
 
 if TYPE_CHECKING:
     from gpu_callbacks.record.clock.steps import StepTimer
 
-# Samples are frequent in the first seconds of training, so that a short fit is understood, and then grow rare.
-SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.008, 0.4
-FREQUENT_FOR_S, PERIOD_PER_S = 3.0, 1 / 100
-# Handing the GIL over costs a host-bound loop about half a millisecond, so a loop of tiny steps is sampled less.
-TINY_STEP_S, TINY_PERIOD_S = 0.004, 0.04
+# About 400 samples in the first 4 s of training, and the longest period from 43 s on.
+SCHEDULE = Schedule(shortest_s=0.008, longest_s=0.4, grows_after_s=3.0, growth=1 / 100)
+# Handing the GIL over costs a loop that Python limits about half a millisecond, so tiny steps are sampled less.
+TINY_STEP_S, TINY_STEPS_PERIOD_S = 0.004, 0.04
 _BACKWARD = ("_engine_run_backward", "backward", "grad")
 
 
 class _Moment(NamedTuple):
     stage: str
     phase: str
-    row: int
+    row: int  # of the steps table: the running step's, or between steps the next one's
     stack: list[Frame]
     in_backward: bool
     gpu_busy: bool | None
 
 
-class StackSampler:
-    """Create it on the training thread. `tick` runs on another."""
-
+class StackSampler(Sampler[_Moment]):
     def __init__(
         self, timer: StepTimer, recording: Recording, tally: Tally, reader: StackReader, top: Anchor | None
     ) -> None:
+        """`top` is the frame of the framework's fit."""
+        super().__init__()
         self._timer, self._recording, self._tally, self._reader, self._top = timer, recording, tally, reader, top
-        self._thread = threading.get_ident()
-        self._random = random.Random()  # never the global generator, which the user may have seeded
-        self._training_since = self._counted_to = self._due = perf_counter()
-        self._usual_interval: float | None = None
-        self._gil, self._period_s, self._wake_at = GilWait(self._due), SHORTEST_PERIOD_S, self._due
+        self._training_since = perf_counter()
         self._probe = CallProbe()
         self._queue: GpuQueue | None = None
-        # Only a step's row shows its stage, and whether what came before it was the turn of an epoch.
+        # Samples wait here for their step's row, which alone shows its stage and whether it begins an epoch.
         self._of_next_row: tuple[int, Totals] = (0, {})
         self._anomaly_enabled = sys.modules["torch"].is_anomaly_enabled
         self.saw_anomaly_mode = False
@@ -75,111 +69,74 @@ class StackSampler:
         return [] if self._recording.fit.light else stack_of(self._thread)
 
     def sites(self) -> list[Site]:
-        return self._tally.sites(self._placed(*self._of_next_row))
+        return self._tally.sites(self._with_stage(*self._of_next_row))
 
     def copies(self) -> list[Site]:
         return [make_site("train", "step", place) for place in self._reader.copies()]
 
-    def tick(self) -> float:
-        now = perf_counter()
-        # This comes first: after one switch interval, the program takes the GIL back and moves on.
-        moment = self._capture() if now >= self._due else None
-        self._gil.note(now, now - self._wake_at if moment else 0.0, self._period_s)
-        if moment:
-            self._lower_interval()  # reading a new stack gives up the GIL, and has to get it back
-            self._sample(now, moment)
-            self._take_due_time(perf_counter())  # what fell due meanwhile was not seen, and is not the next stack's
-        if self._gil.can_rest(self._due - perf_counter()):
-            self.restore()
-            self._wake_at = self._due - self._gil.lead_s
-        else:
-            self._lower_interval()
-            self._wake_at = self._due
-        return max(0.0, self._wake_at - perf_counter())
-
-    def restore(self) -> None:
-        usual, self._usual_interval = self._usual_interval, None
-        if usual is not None and interval_is_a_samplers():  # else the user has set it
-            sys.setswitchinterval(usual + 1e-9)  # it is truncated to microseconds
-
-    def _lower_interval(self) -> None:
-        if self._usual_interval is None or not interval_is_a_samplers():
-            self._usual_interval = sys.getswitchinterval()
-        sys.setswitchinterval(self._gil.interval_s)
+    def _period_s(self, now: float) -> float:
+        period_s = SCHEDULE.period_s(now - self._training_since)
+        return max(period_s, TINY_STEPS_PERIOD_S) if self._timer.step_s < TINY_STEP_S else period_s
 
     def _capture(self) -> _Moment:
         stage, phase, row = self._timer.stage, self._timer.phase, self._recording.step_count
         if not self._timer.counts["train"]:  # the first training step, and all before it, is start-up
+            self._training_since = perf_counter()
             return _Moment(stage, phase, row, [], in_backward=False, gpu_busy=None)
         stack = stack_of(self._thread)
         if in_backward := bool(stack) and _is_backward(stack[0]):
             stack = _on_autograds_thread() + stack
         return _Moment(stage, phase, row, stack, in_backward, self._queue.is_busy() if self._queue else None)
 
-    def _sample(self, now: float, moment: _Moment) -> None:
-        held = now - self._due > LATE_S  # it was kept waiting by one long call
-        seconds, row = self._take_due_time(now), moment.row
-        if not self._timer.counts["train"]:
-            self._training_since = now
-        if not moment.stack:
+    def _record(self, captured: _Moment, seconds: float, in_a_long_call: bool) -> None:
+        if not captured.stack:
             return
-        sighting = Sighting(moment.stage, moment.phase, self._reader.read(moment.stack), moment.gpu_busy)
-        if not (moment.in_backward or held) and self._worth_a_look(sighting):
-            self._look_again(sighting, moment.stack[0])
-        self._add(sighting, Total(seconds, seconds if held else 0.0, row, row, steps=1), row)
+        sighting = Sighting(captured.stage, captured.phase, self._reader.read(captured.stack), captured.gpu_busy)
+        if not (captured.in_backward or in_a_long_call) and self._is_worth_probing(sighting):
+            self._probe_the_call(sighting, captured.stack[0])
+        held_s, row = seconds if in_a_long_call else 0.0, captured.row
+        self._add(sighting, Total(seconds, held_s, row, row, steps=1), row)
         self.saw_anomaly_mode |= self._anomaly_enabled()
 
-    def _take_due_time(self, now: float) -> float:
-        """A call that holds the GIL makes us late, and every sample that fell due meanwhile belongs to it."""
-        period = (now - self._training_since - FREQUENT_FOR_S) * PERIOD_PER_S
-        period = min(LONGEST_PERIOD_S, max(SHORTEST_PERIOD_S, period))
-        if self._timer.step_s < TINY_STEP_S:
-            period = max(period, TINY_PERIOD_S)
-        self._period_s, counted_from = period, self._counted_to
-        while self._due <= now:
-            self._counted_to = self._due
-            self._due += period * self._random.uniform(0.5, 1.5)
-        return self._counted_to - counted_from
-
-    def _worth_a_look(self, sighting: Sighting) -> bool:
-        """Library code is known by its name, unless it may be waiting for the GPU."""
+    def _is_worth_probing(self, sighting: Sighting) -> bool:
+        """A library's function is known by its name, so it is probed only when it may be waiting for the GPU."""
         place = sighting.place
         may_block = place.call != "python" and (sighting.gpu_busy or not place.below)
-        return bool(self._queue and may_block) and self._tally.wants_a_look(sighting)
+        return bool(self._queue and may_block) and self._tally.wants_a_probe(sighting)
 
-    def _look_again(self, sighting: Sighting, innermost: Frame) -> None:
-        if not self._still_at(innermost):  # reading a new stack takes long enough to lose the GIL
+    def _probe_the_call(self, sighting: Sighting, innermost: Frame) -> None:
+        if not self._is_still_at(innermost):  # reading a new stack takes long enough to lose the GIL
             return
         if (blocks := self._probe.blocks()) is not None:
-            self._tally.add_look(sighting, blocks)
+            self._tally.add_probe(sighting, blocks)
 
-    def _still_at(self, frame: Frame) -> bool:
+    def _is_still_at(self, frame: Frame) -> bool:
         return [now[:2] for now in stack_of(self._thread)[:1]] == [frame[:2]]
 
     def _add(self, sighting: Sighting, total: Total, row: int) -> None:
         earlier_row, earlier = self._of_next_row
         if row > earlier_row:
             self._of_next_row = row, {}
-            for placed in self._placed(earlier_row, earlier).items():
-                self._tally.add(*placed)
+            for staged in self._with_stage(earlier_row, earlier).items():
+                self._tally.add(*staged)
         add_to(self._of_next_row[1], sighting, total)
 
-    def _placed(self, row: int, seen: Totals) -> Totals:
-        """What was seen before and in this row's step, with the stage of that step, or as the end if none came."""
-        placed: Totals = {}
+    def _with_stage(self, row: int, seen: Totals) -> Totals:
+        """Give the samples from before and in a step that step's stage. If no step came, they are the fit's end."""
+        staged: Totals = {}
         if row >= self._recording.step_count:
             for sighting, total in seen.copy().items():
-                add_to(placed, sighting._replace(phase="end"), total)
-            return placed
-        valid = self._cell(row, "valid")
-        turn = self._cell(row, "batch") == 0 or valid != self._cell(row - 1, "valid")
+                add_to(staged, sighting._replace(phase="end"), total)
+            return staged
+        cell = self._recording.cell
+        valid = cell(row, "valid")
+        begins_a_pass = cell(row, "batch") == 0 or valid != cell(row - 1, "valid")
         for (_, phase, place, gpu_busy, _), total in seen.copy().items():
-            sighting = Sighting("valid" if valid else "train", phase, place, gpu_busy, turn and phase != "step")
-            add_to(placed, sighting, total)
-        return placed
-
-    def _cell(self, row: int, field: str) -> float:
-        return self._recording.step_rows[row * len(STEP_FIELDS) + STEP_FIELDS.index(field)]
+            sighting = Sighting(
+                "valid" if valid else "train", phase, place, gpu_busy, begins_a_pass and phase != "step"
+            )
+            add_to(staged, sighting, total)
+        return staged
 
 
 def _is_backward(frame: Frame) -> bool:
