@@ -5,11 +5,15 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from statistics import median
+from time import perf_counter
 from typing import Generic, TypeVar
 
 from gpu_callbacks.model.containment import contained
 
 T = TypeVar("T")
+BRIEFEST_WAIT_S = 0.00001
 
 
 class Call(Generic[T]):
@@ -64,3 +68,21 @@ class Ticker:
             return True
         self._thread.join(timeout)
         return not self._thread.is_alive()
+
+
+@cache
+def timer_tick_s() -> float:
+    """How much later than it asked a `Ticker` may wake: under 0.1 ms on Linux, but 15.6 ms on Windows.
+
+    Call it on the training thread, so that no wait for the GIL is measured with it.
+    """
+    taken = threading.Lock()
+    taken.acquire()
+
+    def wait_s() -> float:
+        began = perf_counter()
+        taken.acquire(timeout=BRIEFEST_WAIT_S)
+        return perf_counter() - began
+
+    wait_s()  # this ends on a tick, so that each of the next lasts a whole one
+    return median([wait_s(), wait_s(), wait_s()])

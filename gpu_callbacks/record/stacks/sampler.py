@@ -31,8 +31,11 @@ class Sampler(ABC, Generic[Captured]):
     """Create it on the thread to be sampled. Another thread calls `tick`, and sleeps for as long as that says."""
 
     spares_busy_threads = False  # whether to keep the program's own switch interval while its other threads compute
+    _due: float  # when the next sample is
 
-    def __init__(self) -> None:
+    def __init__(self, timer_tick_s: float = 0.0) -> None:
+        """`timer_tick_s` is how much later than it asked the sampling thread may wake."""
+        self._timer_tick_s = timer_tick_s
         self._thread = threading.get_ident()
         self._random = random.Random()  # never the global generator, which the user may have seeded
         self._usual_interval: float | None = None
@@ -57,9 +60,9 @@ class Sampler(ABC, Generic[Captured]):
             self._gil.note(now, 0.0, self._period_s(now))
         else:
             self._take_sample(now)
-        if self._gil.can_rest(self._due - perf_counter()):
+        if self._gil.can_rest(self._due - self._timer_tick_s - perf_counter()):
             self.restore_interval()
-            self._wake_at = self._due - self._gil.lead_s
+            self._wake_at = self._due - self._timer_tick_s - self._gil.lead_s
         else:
             self._lower_interval()
             self._wake_at = self._due
@@ -67,8 +70,8 @@ class Sampler(ABC, Generic[Captured]):
 
     def _take_sample(self, now: float) -> None:
         captured = self._capture()  # before all else: after one switch interval the program has the GIL, and moves on
-        in_a_long_call = now - self._due > LATE_S
-        self._gil.note(now, now - self._wake_at, self._period_s(now))
+        in_a_long_call = now - self._due - self._timer_tick_s > LATE_S
+        self._gil.note(now, now - self._wake_at - self._timer_tick_s, self._period_s(now))
         self._lower_interval()  # reading a new stack gives up the GIL, and has to get it back
         self._record(captured, self._take_due_time(now), in_a_long_call)
         self._take_due_time(perf_counter())  # what fell due meanwhile was not seen, and is not the next stack's

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gpu_callbacks.model.facts import Site
 from gpu_callbacks.model.places import Place
+from gpu_callbacks.record.background import timer_tick_s
 from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.record.stacks.frames import Anchor, Frame, stack_of, thread_ids
 from gpu_callbacks.record.stacks.places import StackReader
@@ -40,7 +41,7 @@ class StackSampler(Sampler[_Moment]):
         self, timer: StepTimer, recording: Recording, tally: Tally, reader: StackReader, top: Anchor | None
     ) -> None:
         """`top` is the frame of the framework's fit."""
-        super().__init__()
+        super().__init__(timer_tick_s())
         self._timer, self._recording, self._tally, self._reader, self._top = timer, recording, tally, reader, top
         self._training_since = perf_counter()
         self._probe = CallProbe()
