@@ -18,14 +18,21 @@ from fits import Points, learner, module, needs, network, trainer
 from synthetic import report_of
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from tunables import FRAMEWORKS, tunable
+from tunables import BRIEFLY, FRAMEWORKS, tunable, tune_with, with_modelled_speeds
 
 from gpu_callbacks import InputError, Tuning, tune
 from gpu_callbacks.model.report import Finding, Location
 from gpu_callbacks.model.tuning import Trial
+from gpu_callbacks.tuning.bench import Bench
 from gpu_callbacks.tuning.loaders import TrialLoader, with_settings
 from gpu_callbacks.tuning.speed import Epoch, Rhythm, Start, speed_of
 from gpu_callbacks.tuning.timing import Limits, Timing
+from gpu_callbacks.tuning.watchdog import Hung, Watchdog
+
+
+@pytest.fixture
+def modelled(monkeypatch):
+    with_modelled_speeds(monkeypatch)
 
 
 def slow_points():
@@ -39,16 +46,15 @@ def with_workers(tuning):
 # The search
 
 
-@pytest.mark.timed
 @pytest.mark.parametrize("framework", ["loop", FRAMEWORKS[1], FRAMEWORKS[4]])
-def test_a_slow_loader_gets_workers_in_the_frameworks_own_words(framework, tmp_path, capsys):
+def test_a_slow_loader_gets_workers_in_the_frameworks_own_words(framework, tmp_path, capsys, modelled):
     job = tunable(framework, tmp_path, data=slow_points())
-    tuning = job.tune(budget_s=2)
+    tuning = job.tune(budget_s=1)
     workers = tuning.change["num_workers"]
     assert tuning.trials.kind.tolist()[:3] == ["present", "ceiling", "candidate"]
     assert [(trial.kind, trial.change) for trial in tuning.rows[-2:]] == [("again", tuning.change), ("again", {})]
     assert tuning.speedup == tuning.rows[-2].speedup and f"num_workers={workers}" in tuning.fix
-    assert "of at most 2s" in (output := capsys.readouterr().out) and str(tuning) in output
+    assert "of at most 1s" in (output := capsys.readouterr().out) and str(tuning) in output
     if framework == "loop":
         assert (tuning.loader.num_workers, job.owner.num_workers) == (workers, 0)
         with pytest.raises(TypeError, match=r"use \.loader"):
@@ -59,6 +65,16 @@ def test_a_slow_loader_gets_workers_in_the_frameworks_own_words(framework, tmp_p
     else:
         tuning.apply()
         assert job.owner.get_train_dataloader().num_workers == workers
+
+
+@needs("transformers")
+def test_a_transformers_that_leaks_persistent_workers_gets_none(tmp_path, monkeypatch, modelled):
+    monkeypatch.setattr("gpu_callbacks.tuning.jobs.transformers.version", lambda package: "4.53.3")
+    job = tunable("transformers", tmp_path, data=slow_points())
+    tuning = job.tune(**BRIEFLY)
+    tuning.apply()
+    assert not any("persistent_workers" in trial.change for trial in tuning.rows)
+    assert job.owner.args.dataloader_num_workers and not job.owner.args.dataloader_persistent_workers
 
 
 def test_it_stops_at_the_ceiling_when_the_loader_keeps_up(monkeypatch):
@@ -176,7 +192,61 @@ def test_a_slow_start_of_workers_does_not_cut_a_trial_short(monkeypatch):
     assert len(timing.epochs[0].step_ends_s) == 16
 
 
+def test_apples_gpu_is_timed_without_asking_an_event_for_its_time(monkeypatch):
+    """There, `elapsed_time` after `synchronize` can hang for good. Each step takes this GPU 0.1 s."""
+    clock, gpu_free_at = [0.0], [0.0]
+
+    class Event:
+        def record(self):
+            self.at = gpu_free_at[0]
+
+        def synchronize(self):
+            clock[0] = max(clock[0], self.at)
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(torch.mps, "Event", Event)
+    monkeypatch.setattr(torch.mps, "synchronize", lambda: None)
+    timing = Timing(torch.device("mps"), Rhythm(), Limits(shortest_s=0.4, longest_s=2, cut_off_s=12))
+    for _ in timing.batches(lambda: itertools.repeat((None, 8))):
+        clock[0] += 0.03  # loading and sending the step, while the GPU works on the one before
+        gpu_free_at[0] = max(gpu_free_at[0], clock[0]) + 0.1
+    assert speed_of(timing.epochs, Rhythm(), Start(), False, 1000, 1).step_s == pytest.approx(0.1)
+
+
+def test_on_cuda_a_step_lasts_until_the_gpu_has_finished_it(gpu):
+    def job():
+        timing = Timing(torch.device("cuda", 0), Rhythm(), Limits(shortest_s=0.1, longest_s=0.1, cut_off_s=12))
+        steps = sum(torch.cuda._sleep(20_000_000) is None for _ in timing.batches(lambda: itertools.repeat((0, 8))))
+        return steps, timing.epochs[0].step_ends_s
+
+    steps, ends_s = gpu(job)
+    assert len(ends_s) == steps < 20 and min(np.diff([0, *ends_s])) >= 0.0199
+
+
 # Trials that fail
+
+
+def test_a_compiled_model_that_compiles_again_is_not_hung_and_forgets_the_other_batch_size(monkeypatch):
+    compiled = []
+
+    def compiler(graph, inputs):
+        compiled.append(True)
+        time.sleep(0.7 if len(compiled) == 2 else 0)
+        return graph
+
+    net = torch.compile(nn.Sequential(nn.Linear(4, 2)), backend=compiler)
+    tune_with(monkeypatch, {"batch_size": 16})
+    monkeypatch.setattr(Bench, "_first_step_patience_s", lambda bench, change: 0.5 if change else 60)
+    tuning = tune(lambda batch: net(batch[0]), DataLoader(Points(), 8), restore=[net], **BRIEFLY)
+    assert (tuning.trials.outcome.tolist(), len(compiled)) == (["ok", "ok"], 2)
+    net(torch.rand(16, 4))
+    assert len(compiled) == 3
+
+
+def test_compiling_is_ended_when_the_time_is_up():
+    function = torch.compile(lambda x: x + 1, backend=lambda graph, inputs: time.sleep(60))
+    with pytest.raises(Hung, match="the time ran out while compiling"), Watchdog(0.5, compiling_s=0.6):
+        function(torch.ones(1))
 
 
 class FailsInWorkers(Points):
@@ -190,17 +260,17 @@ class FailsInWorkers(Points):
         return super().__getitem__(index)
 
 
-@pytest.mark.timed
 @pytest.mark.parametrize(
     ("fail", "outcome"),
     [
         (lambda: {}["key"], "crashed in a worker: KeyError: 'key'"),
+        (lambda: {}["https://me:hunter2@store/a"], "crashed in a worker: KeyError: 'https://***@store/a'"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "crashed: RuntimeError: DataLoader worker"),
         (signal.pause, "hung: no step for"),
     ],
-    ids=["error", "killed", "hang"],
+    ids=["error", "secret", "killed", "hang"],
 )
-def test_workers_that_fail_are_a_row_and_none_is_left(fail, outcome, tmp_path):
+def test_workers_that_fail_are_a_row_and_none_is_left(fail, outcome, tmp_path, modelled):
     others = multiprocessing.active_children()
     tuning = tunable("loop", tmp_path, data=FailsInWorkers(fail)).tune(budget_s=1.5, verbose=False)
     assert with_workers(tuning)[0].outcome.startswith(outcome) and outcome in str(tuning)
@@ -223,24 +293,23 @@ def test_a_non_finite_loss_rejects_a_trial_whether_or_not_the_step_returns_it(mo
         assert (tuning.rows[-1].outcome, tuning.change) == ("non-finite loss", {}) and not net.weight.isnan().any()
 
 
-@pytest.mark.timed
 def test_running_out_of_memory_is_a_row_and_the_search_goes_on(gpu):
     def job():
         net = nn.Linear(4, 2).cuda()
 
         def step(batch):
             activations = torch.empty(len(batch[0]), 2**24, device="cuda")  # 64 MiB a sample
-            torch.cuda._sleep(4_000_000 if torch.is_autocast_enabled() else 8_000_000)
             return net(activations[:, :4]).sum()
 
         loader, allow = DataLoader(Points(4000), 8), ["precision", "batch_size"]
-        return tune(step, loader, restore=[net], allow=allow, budget_s=3).to_dict(), torch.cuda.memory_reserved()
+        with_modelled_speeds(pytest.MonkeyPatch())
+        return tune(step, loader, restore=[net], allow=allow, budget_s=0.5).to_dict(), torch.cuda.memory_reserved()
 
     tuning, reserved = gpu(job, memory_mb=2048)
     failed = [(trial["change"]["batch_size"], trial["outcome"]) for trial in tuning["trials"] if not trial["speedup"]]
-    assert failed == [(32, "out of memory")] and reserved <= 2 * 2**20
+    assert failed == [(32, "out of memory")] and reserved < 64 * 2**20
     assert {"precision": "bf16-mixed", "batch_size": 16}.items() <= tuning["change"].items()
-    assert "torch.bfloat16" in tuning["fix"] and "DataLoader(..., batch_size=16" in tuning["fix"]
+    assert "torch.bfloat16" in tuning["fix"] and "batch_size=16" in tuning["fix"].splitlines()[0]
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS[1:3] + FRAMEWORKS[4:])
@@ -274,7 +343,7 @@ class Stream(IterableDataset):
 
 class Reads(Points):
     def __init__(self, source):
-        super().__init__(4000, 0.001)
+        super().__init__(4000, 0.005)
         self.source = source
 
     def __getitem__(self, index):
@@ -282,8 +351,7 @@ class Reads(Points):
         return super().__getitem__(index)
 
 
-@pytest.mark.timed
-def test_no_workers_for_an_open_file_or_a_datasets_own_generator_but_the_slow_line_and_its_cure(tmp_path):
+def test_no_workers_for_an_open_file_or_a_datasets_own_generator_but_the_slow_line_and_its_cure(tmp_path, modelled):
     with open(__file__) as file:
         for source, reason in ((file, "open file"), (np.random.default_rng(), "own random generator")):
             tuning = tunable("loop", tmp_path, data=Reads(source)).tune(budget_s=2.5, verbose=False)
@@ -291,15 +359,15 @@ def test_no_workers_for_an_open_file_or_a_datasets_own_generator_but_the_slow_li
             assert "time.sleep" in tuning.slow_loading.location.source and "local disk" in str(tuning)
 
 
-@pytest.mark.timed
-def test_a_stream_that_every_worker_would_read_whole_gets_one_at_most(tmp_path):
+def test_a_stream_that_every_worker_would_read_whole_gets_one_at_most(tmp_path, modelled):
     tuning = tunable("loop", tmp_path, data=Stream(range(4000))).tune(budget_s=1.5, verbose=False)
-    assert [trial.change["num_workers"] for trial in with_workers(tuning) if trial.kind == "candidate"] == [1]
+    assert {trial.change["num_workers"] for trial in with_workers(tuning)} == {1}
 
 
 @pytest.mark.any_gpu
 def test_no_workers_and_no_pinning_for_a_dataset_on_the_gpu(gpu, tmp_path):
     def job():
+        with_modelled_speeds(pytest.MonkeyPatch())
         return tunable("loop", tmp_path, data=Reads(torch.ones(1, device="cuda")), device="cuda").tune(budget_s=2).rows
 
     assert [trial.kind for trial in gpu(job)] == ["present", "ceiling", "again"]

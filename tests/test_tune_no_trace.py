@@ -14,13 +14,11 @@ import torch
 from fits import Points, needs, network, quiet, trainer
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
-from tunables import FRAMEWORKS, ONE_LIGHTNING, Augmented, lightning_module, seed, tunable
+from tunables import BRIEFLY, FRAMEWORKS, ONE_LIGHTNING, Augmented, lightning_module, seed, tunable
 
 import gpu_callbacks
 from gpu_callbacks import InputError, tune
 from gpu_callbacks.tuning.state.objects import SavedState
-
-BRIEFLY = {"budget_s": 0.3, "verbose": False}
 
 
 def weights(net):
@@ -227,7 +225,7 @@ def test_a_callback_records_none_of_the_trials(tmp_path):
 
 @pytest.mark.any_gpu
 @pytest.mark.parametrize("framework", ONE_LIGHTNING)
-def test_on_a_gpu_its_memory_its_generator_and_the_precision_are_as_before(framework, gpu, tmp_path):
+def test_on_a_gpu_the_memory_cublas_workspaces_generator_and_precision_are_as_before(framework, gpu, tmp_path):
     def job():
         net = network()
         tuned = tunable(framework, tmp_path, net, device="cuda")
@@ -238,6 +236,8 @@ def test_on_a_gpu_its_memory_its_generator_and_the_precision_are_as_before(frame
             flags = torch.get_float32_matmul_precision(), torch.is_autocast_enabled()
             return torch.cuda.memory_allocated(), torch.cuda.get_rng_state().tolist(), devices, flags
 
+        weight = torch.ones(8, 8, device="cuda", requires_grad=True)
+        nn.functional.linear(weight, weight, weight[0]).sum().backward()  # cuBLAS takes its workspaces, for good
         before = state()
         tuning = tuned.tune(budget_s=1, allow="precision", verbose=False)
         return before, state(), tuning.trials

@@ -3,7 +3,7 @@
 import importlib
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
 from gpu_callbacks import tune
+from gpu_callbacks.tuning.bench import Bench
+from gpu_callbacks.tuning.speed import Speed
 
 FRAMEWORKS = [
     "loop",
@@ -22,6 +24,32 @@ FRAMEWORKS = [
     pytest.param("transformers", marks=needs("transformers")),
 ]
 ONE_LIGHTNING = [*FRAMEWORKS[:3], FRAMEWORKS[4]]
+BRIEFLY = {"budget_s": 0.3, "verbose": False}
+
+
+def with_modelled_speeds(monkeypatch):
+    """Trials run, but their speeds are those of a job that 4 workers, bf16 and larger batches help, on any machine."""
+    measure = Bench._measure
+
+    def modelled(bench, kind, change):
+        result = measure(bench, kind, change)
+        loading_s = 0 if kind == "ceiling" else 0.04 / (1 + change.get("num_workers", 0))
+        step_s = max(loading_s, 0.008) / (2 if "precision" in change else 1)
+        speed = Speed(change.get("batch_size", 8) / step_s, step_s, 0.0, step_s, 0.0)
+        return replace(result, speed=speed) if result.speed else result
+
+    monkeypatch.setattr(Bench, "_measure", modelled)
+    monkeypatch.setattr("gpu_callbacks.tuning.search.Search._has_time", lambda search: True)
+
+
+def tune_with(monkeypatch, change):
+    """The search tries this change and advises it, however the machine's speed comes out."""
+
+    def run(search):
+        search.present = search._bench.trial("present", {})
+        search.winner = search._bench.trial("candidate", change)
+
+    monkeypatch.setattr("gpu_callbacks.tuning.search.Search.run", run)
 
 
 @dataclass

@@ -36,6 +36,11 @@ class Patch:
             return self.original(*args, **kwargs)
         return self._wrapper(self.original, *args, **kwargs)
 
+    @property
+    def __code__(self) -> Any:
+        """Lightning compares a hook's code with its own, to tell whether it is overridden."""
+        return self.__call__.__code__
+
     def __reduce__(self) -> tuple[Any, ...]:
         return partial, (self.original,)
 

@@ -17,6 +17,7 @@ from gpu_callbacks.tuning.jobs.fastai import FastaiJob
 from gpu_callbacks.tuning.jobs.lightning import LightningJob
 from gpu_callbacks.tuning.jobs.plain import PlainJob
 from gpu_callbacks.tuning.jobs.transformers import TransformersJob
+from gpu_callbacks.tuning.state.objects import can_be_saved
 
 FASTAI_FORM, HUGGING_FACE_FORM = "tune(learn)", "tune(trainer)"
 LIGHTNING_FORM = "tune(trainer, module, loader), with a datamodule or nothing in place of the loader"
@@ -107,8 +108,11 @@ def _checked_restore(restore: Any) -> list[Any]:
     if not isinstance(restore, list | tuple | set):
         raise TypeError(f"restore= must list what the step changes, so that it can be put back. Use {PLAIN_FORM}")
     for value in restore:
-        if not (hasattr(value, "state_dict") or isinstance(value, torch.Tensor)):
-            raise TypeError(f"restore= has {_described(value)}, which has no state_dict(). Use {PLAIN_FORM}")
+        if not can_be_saved(value):
+            raise TypeError(
+                f"restore= has {_described(value)}, which has no state_dict(), attributes or items to put back. "
+                f"Use {PLAIN_FORM}"
+            )
     return list(restore)
 
 

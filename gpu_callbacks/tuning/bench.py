@@ -5,21 +5,26 @@ from __future__ import annotations
 import gc
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import OneCycleLR
 
 from gpu_callbacks.analysis.causes.workers import SPAWN_S
-from gpu_callbacks.model.containment import one_line
+from gpu_callbacks.model.containment import LONGEST_FAULT, one_line
 from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.secrets import masked
 from gpu_callbacks.model.tuning import OK, PERMISSIONS, Change, Kind
 from gpu_callbacks.model.units import duration
 from gpu_callbacks.record.data.objects import describe_loader
 from gpu_callbacks.tuning.feed import Feed, TrialOver
 from gpu_callbacks.tuning.jobs.base import Job, set_matmul_precision
 from gpu_callbacks.tuning.speed import Speed
+from gpu_callbacks.tuning.state.files import FileGuard
 from gpu_callbacks.tuning.state.objects import SavedState
 from gpu_callbacks.tuning.state.process import process_kept, uninterrupted
 from gpu_callbacks.tuning.timing import Limits
@@ -54,16 +59,15 @@ class Result:
 class Bench:
     """An error with the present settings is the user's own, and is raised. Any other becomes a trial's outcome."""
 
-    def __init__(
-        self, job: Job, saved: SavedState, budget_s: float, began: float, announce: Callable[[Kind, Change], None]
-    ) -> None:
+    def __init__(self, job: Job, saved: SavedState, budget_s: float, announce: Callable[[Kind, Change], None]) -> None:
         self.job, self.results = job, list[Result]()
         self._saved, self._announce = saved, announce
-        self._budget_s, self._began = budget_s, began
+        self._budget_s, self._began = budget_s, time.perf_counter()
         longest_s = budget_s * LONGEST_SHARE
         self._limits = Limits(min(SHORTEST_TRIAL_S, longest_s), longest_s, budget_s * CUT_OFF_SHARE)
         self._held: dict[int | None, list[Held]] = {}  # by a change's batch size
         self.instruments = TrialInstruments(job)  # of the first trial
+        self.appended_files: set[str] = set()
         self._samples_read = 0.0
         self._ceiling_on_the_device = True
 
@@ -124,12 +128,12 @@ class Bench:
         return outcome
 
     def _run(self, trial: TrialRun, raises: bool = False) -> str:
-        outcome, watchdog = "interrupted", Watchdog(self._first_step_patience_s(trial.change))
+        outcome, watchdog = "interrupted", Watchdog(self._first_step_patience_s(trial.change), self._unknown_step_s)
         try:
-            with process_kept(self.job.device), watchdog:
-                outcome = self._train(trial, watchdog)
-        except Hung:
-            outcome = f"hung: no step for {duration(watchdog.patience_s)}"
+            with process_kept(self.job.device), FileGuard(self.appended_files) as files, watchdog:
+                outcome = self._train(trial, watchdog, files)
+        except Hung as hung:
+            outcome = str(hung) or f"hung: no step for {duration(watchdog.patience_s)}"
         except BaseException as error:
             trial.close()
             _release_frames(error)
@@ -139,22 +143,22 @@ class Bench:
         finally:
             with uninterrupted():
                 trial.close()
-                self._saved.restore()
+                self._saved.restore_for_the_next_trial()
                 self._free_memory(thoroughly=outcome != OK or bool(trial.change.keys() & PERMISSIONS.keys()))
         self._samples_read += trial.samples_read
         return outcome
 
-    def _train(self, trial: TrialRun, watchdog: Watchdog) -> str:
+    def _train(self, trial: TrialRun, watchdog: Watchdog, files: FileGuard) -> str:
         if "batch_size" in trial.change and self.job.device.type == "cuda":
             torch.cuda.empty_cache()  # what smaller batches left there would count as used
         set_matmul_precision(trial.change)
-        trial.before_training()
-        feed = Feed(_watched(trial.batches(watchdog), watchdog))
-        try:
+        self._saved.set_iterators_aside()
+        with files.paused():
+            trial.before_training()
+        feed = Feed(self._batches(trial, watchdog, files), self.job.loader)
+        with suppress(TrialOver):
             self.job.train(trial.change, feed)
-        except TrialOver:
-            pass
-        else:
+        if not feed.ran_out:
             return "stopped: training ended by itself"
         if feed.saw_a_bad_loss() or self._has_bad_weights():
             return "non-finite loss"
@@ -164,6 +168,18 @@ class Bench:
                 return f"nearly out of memory: under {MEMORY_TO_LEAVE:.0%} was left"
         return OK
 
+    def _batches(self, trial: TrialRun, watchdog: Watchdog, files: FileGuard) -> Iterator[Any]:
+        batches, schedules = trial.batches(watchdog), self._saved.found(OneCycleLR)
+        while True:
+            with files.paused():
+                fetched = list(islice(batches, 1))
+            if not fetched:
+                return
+            _rewind([*schedules, *self.job.schedules])
+            watchdog.start_again()
+            yield fetched.pop()
+            watchdog.start_again()
+
     def _has_bad_weights(self) -> bool:
         """A step need not return its loss."""
         weights = [one.detach() for model in self.job.models for one in model.parameters() if one.requires_grad]
@@ -171,20 +187,25 @@ class Bench:
         return bool(flags) and bool(torch.stack(flags).any())
 
     def _free_memory(self, thoroughly: bool) -> None:
-        if self._saved.mib > LARGE_MIB or (thoroughly and self.job.device.type == "cuda"):
+        if self._saved.weights_mib > LARGE_MIB or (thoroughly and self.job.device.type == "cuda"):
             gc.collect()
         if thoroughly and self.job.device.type == "cuda":
             torch.cuda.empty_cache()
 
+    @property
+    def _unknown_step_s(self) -> float:
+        """How long to wait for a step that may be slow for a good reason: the very first, or one that compiles."""
+        return max(FIRST_STEP_PATIENCE_S, self.seconds_left)
+
     def _first_step_patience_s(self, change: Change) -> float:
         if not self.results or change.get("compile"):
-            return max(FIRST_STEP_PATIENCE_S, self.seconds_left)
+            return self._unknown_step_s
         return self._patience_s(change) + self.results[0].seconds + STEP_PATIENCE_S  # the framework sets up too
 
     def _patience_s(self, change: Change) -> float:
         present = self.results[0].speed if self.results else None
         if present is None or change.get("compile"):
-            return max(FIRST_STEP_PATIENCE_S, self.seconds_left)
+            return self._unknown_step_s
         loader = describe_loader(self.job.loader)
         workers = change.get("num_workers", loader.num_workers or 0)
         # Where storage serves one reader at a time, the first batch comes only after a whole round.
@@ -195,11 +216,12 @@ class Bench:
         return float(least_s + SLOWER_THAN_EVER * (round_s * batch_factor + spawning_s))
 
 
-def _watched(batches: Iterator[Any], watchdog: Watchdog) -> Iterator[Any]:
-    for batch in batches:
-        watchdog.start_again()
-        yield batch
-        watchdog.start_again()
+def _rewind(schedules: Iterable[Any]) -> None:
+    """A trial may take more steps than the whole fit, and `OneCycleLR` raises after its last."""
+    for schedule in schedules:
+        if isinstance(schedule, OneCycleLR):
+            schedule.last_epoch = 0
+        _rewind(getattr(schedule, "_schedulers", ()))  # of a SequentialLR or a ChainedScheduler
 
 
 def _failure(error: Exception, watchdog: Watchdog) -> str:
@@ -208,7 +230,7 @@ def _failure(error: Exception, watchdog: Watchdog) -> str:
     if "DataLoader timed out" in str(error):
         return f"hung: no batch for {duration(watchdog.patience_s)}"
     if "Original Traceback" in str(error):  # a worker's, whose last line is the error itself
-        return f"crashed in a worker: {str(error).strip().splitlines()[-1][:200]}"
+        return f"crashed in a worker: {masked(str(error).strip().splitlines()[-1])[:LONGEST_FAULT]}"
     return f"crashed: {one_line(error)}"
 
 

@@ -15,8 +15,9 @@ from gpu_callbacks.record.data import datasets
 from gpu_callbacks.record.data.objects import loaders_in
 from gpu_callbacks.tuning.hazards import shared_generator
 from gpu_callbacks.tuning.jobs.base import Job
-from gpu_callbacks.tuning.loaders import is_fastais, length_of
+from gpu_callbacks.tuning.loaders import is_fastais
 from gpu_callbacks.tuning.speed import Speed
+from gpu_callbacks.tuning.state.iterators import kept_iterators
 from gpu_callbacks.tuning.trials import size_of_the_fit
 
 PAGEABLE_MIB_PER_S = 6000
@@ -33,8 +34,10 @@ class Candidates:
 
     def __init__(self, job: Job, fit: Evidence) -> None:
         self._job, self._fit, self.present = job, fit, fit.loader()
-        self._batches, self._epochs = size_of_the_fit(job, length_of(job.loader))
+        self._batches, self._epochs = size_of_the_fit(job, job.length)
         inner = loaders_in(job.loader)[0]
+        if kept_iterators(inner):
+            self.present = replace(self.present, persistent_workers=True)
         self._has_torchs_settings = not is_fastais(inner)
         # Persistent workers would never hear of a dataset's new epoch.
         self._may_keep_workers = job.framework.keeps_workers and self._epochs > 1

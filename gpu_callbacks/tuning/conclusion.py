@@ -8,11 +8,13 @@ from gpu_callbacks.analysis.advice.frameworks import Framework
 from gpu_callbacks.analysis.rules.data import slow_loading_without_a_setting
 from gpu_callbacks.model.packages import package_of
 from gpu_callbacks.model.report import Finding
+from gpu_callbacks.model.secrets import masked
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change, Measured, Trial
 from gpu_callbacks.model.units import count, duration, times
 from gpu_callbacks.tuning.bench import Bench, Result
 from gpu_callbacks.tuning.jobs.base import BF16
 from gpu_callbacks.tuning.search import SMALLEST_GAIN, Search
+from gpu_callbacks.tuning.state.objects import SavedState
 
 STILL_LOADING = 1.15  # steps that take this many times the ceiling's are held up by the loader
 _WHAT_IT_CHANGES = {
@@ -44,6 +46,20 @@ def conclude(bench: Bench, search: Search, allow: tuple[str, ...], seconds: floa
         compile_s=round(compiling.seconds, 2) if compiling else None,
         compile_repaid_steps=compiling.repaid_steps if compiling else None,
     )
+
+
+def what_was_not_restored(states: list[SavedState], appended_files: set[str]) -> list[str]:
+    notes = []
+    if logs := sorted({name for state in states for name in state.grown_logs}):
+        notes.append(f"What the trials added to {', '.join(logs)} is still there. Clear it before you train")
+    if appended_files:
+        notes.append(masked(f"What the trials appended to {', '.join(sorted(appended_files))} is still there"))
+    if not all(state.has_all_data for state in states):
+        notes.append(
+            "RAM had no room for a copy of all the samples. "
+            "If your code changes them in place, build the dataset again before you train"
+        )
+    return notes
 
 
 def _row(result: Result, present_rate: float, counts_samples: bool) -> Trial:

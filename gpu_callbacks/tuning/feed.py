@@ -10,24 +10,31 @@ import torch
 
 
 class TrialOver(BaseException):
-    """Leaves the framework's loop at once, so that it neither validates, logs nor saves."""
+    """Leaves the framework's loop at once, so that it neither validates, saves nor tears anything down."""
 
 
 class Feed:
-    """One epoch that never ends, as far as the framework knows."""
+    """One epoch that never ends, as far as the framework knows. It has the attributes of the user's `loader`."""
 
-    def __init__(self, batches: Iterator[Any]) -> None:
-        self._batches = batches
+    def __init__(self, batches: Iterator[Any], loader: Any) -> None:
+        self._batches, self._loader = batches, loader
         self._losses: list[torch.Tensor] = []
         self._saw_a_bad_number = False
+        self.ran_out = False
 
     def __len__(self) -> int:
-        return 1_000_000
+        return 1_000_000  # more than any trial takes
 
     def __iter__(self) -> Iterator[Any]:
         for batch in self._batches:  # noqa: UP028, since `yield from` would close it with the first iterator dropped
             yield batch
+        self.ran_out = True
         raise TrialOver
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name.endswith("state_dict"):  # asking a loader for its state starts its workers
+            raise AttributeError(name)
+        return getattr(self._loader, name)
 
     def note_loss(self, loss: Any) -> None:
         """It is read only afterwards, which adds no wait to the step."""

@@ -17,8 +17,9 @@ from torch.utils.data import IterableDataset
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.record.data.objects import loaders_in
 from gpu_callbacks.record.data.reachable import Walk, fields_of, is_a
-from gpu_callbacks.tuning.loaders import is_fastais, length_of
-from gpu_callbacks.tuning.state.objects import GENERATORS, is_users_class
+from gpu_callbacks.tuning.loaders import is_fastais
+from gpu_callbacks.tuning.state.copies import GENERATORS
+from gpu_callbacks.tuning.state.variables import is_users_class
 
 DISTRIBUTED = (
     "tune cannot try a distributed job: the ranks would choose different settings, and wait for each other. "
@@ -38,14 +39,12 @@ def refuse_other_processes(models: list[torch.nn.Module]) -> None:
         raise InputError(DISTRIBUTED)
 
 
-def refuse_unusable_data(loader: Any) -> None:
+def refuse_one_shot_data(loader: Any) -> None:
     if source := _one_shot_source(loader):
         raise InputError(
             f"tune cannot try a stream that can be read only once ({source}): the trials would use up its batches. "
             "Give it a loader that starts again at each iter()"
         )
-    if length_of(loader) == 0:
-        raise InputError("The loader has no batches")
 
 
 def _one_shot_source(loader: Any) -> str | None:

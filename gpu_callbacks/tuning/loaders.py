@@ -17,6 +17,7 @@ from gpu_callbacks.adapters.tracked import Tracked
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
 from gpu_callbacks.record.data.objects import describe_loader, loaders_in
 from gpu_callbacks.record.data.reachable import is_a
+from gpu_callbacks.tuning.state.iterators import give_new_iterators, kept_iterators
 from gpu_callbacks.tuning.watchdog import Hung, Watchdog
 
 T = TypeVar("T")
@@ -47,10 +48,16 @@ def has_a_batch_size(loader: Any) -> bool:
     inner = loaders_in(loader)[0]
     if is_fastais(inner):
         return inner.bs is not None and "n_batches" not in vars(inner)
-    return inner.batch_size is not None
+    return inner.batch_size is not None and type(inner.batch_sampler) is BatchSampler
+
+
+def keeps_its_workers(loader: Any) -> bool:
+    """From one epoch to the next."""
+    return any(kept_iterators(one) for one in loaders_in(loader)) or describe_loader(loader).persistent_workers
 
 
 def length_of(loader: Any) -> int | None:
+    """Only where the state will be restored: a sampler may shuffle in order to count its batches."""
     try:
         return len(loader)
     except (TypeError, NotImplementedError):
@@ -82,7 +89,8 @@ def set_on_fastais(loader: Any, change: Change) -> None:
 
 def _set_on_torchs(loader: DataLoader[Any], change: Change) -> None:
     fields = vars(loader)  # a loader refuses to have most of these set
-    fields.update({name: change[name] for name in LOADER_SETTINGS if name in change}, _iterator=None)
+    fields.update({name: change[name] for name in LOADER_SETTINGS if name in change})
+    give_new_iterators(loader)
     if loader.num_workers:
         fields.update(prefetch_factor=loader.prefetch_factor or 2)
     if size := change.get("batch_size"):
@@ -94,7 +102,10 @@ def _wrapped_name(loader: Any) -> str | None:
 
 
 def _shallow_copy(value: T) -> T:
-    new = object.__new__(type(value))
+    kind: Any = type(value)
+    if hasattr(kind, "__del__"):  # it would close what the two share, so it runs only once both are gone
+        kind = type(kind)(kind.__name__, (kind,), {"__del__": lambda self, original=value: None})
+    new: T = object.__new__(kind)
     vars(new).update(vars(value))
     return new
 
@@ -109,8 +120,9 @@ class TrialLoader:
         self._iterator: Any = None
         self._workers: set[Any] = set()
         self.first_batch_s = self.forking_s = 0.0  # of the first epoch
+        self.length = length_of(self.loader)
         if self._inner is not None:
-            self._rotate(skipped)
+            self._rotate(skipped % (self.length or 1))
 
     def time_out(self, watchdog: Watchdog) -> None:
         """Where there is no alarm, a loader can at least give up on its workers."""
@@ -148,8 +160,8 @@ class TrialLoader:
 
     def stop(self) -> None:
         """Workers finish the batch that they are on, which may be writing a cache."""
-        persistent = vars(self._inner).get("_iterator") if self._inner is not None else None
-        for iterator in (self._iterator, persistent):
+        names = () if self._inner is None else ("_iterator", *kept_iterators(self._inner))
+        for iterator in (self._iterator, *(vars(self._inner).get(name) for name in names)):
             if shut_down := getattr(iterator, "_shutdown_workers", None):
                 shut_down()
         self._iterator = None

@@ -17,7 +17,7 @@ from gpu_callbacks.record.data.objects import describe_loader, describe_model
 from gpu_callbacks.tuning.bench import Bench, Result
 from gpu_callbacks.tuning.candidates import Candidates
 from gpu_callbacks.tuning.jobs.base import BF16, FP16, TF32
-from gpu_callbacks.tuning.loaders import has_settings, length_of
+from gpu_callbacks.tuning.loaders import has_settings
 from gpu_callbacks.tuning.speed import Speed
 
 SMALLEST_GAIN = 1.04  # two fits with the same settings can differ by less
@@ -153,7 +153,7 @@ class Search:
             self.notes.append(f"This GPU has no bf16, and fp16 needs a change to the step: {job.framework.fp16}")
 
     def _try_larger_batches(self) -> None:
-        size, length = describe_loader(self._job.loader).batch_size, length_of(self._job.loader) or math.inf
+        size, length = describe_loader(self._job.loader).batch_size, self._job.length or math.inf
         if not (size and self._job.can_change_batch_size()):
             self.notes.append("Larger batches were not tried, since this loader has no batch size to set")
             return
@@ -183,7 +183,7 @@ class Search:
 
     def _planned_steps(self, change: Change) -> float:
         size = describe_loader(self._job.loader).batch_size or 1
-        batches = self._job.batches_in_an_epoch(length_of(self._job.loader))
+        batches = self._job.batches_in_an_epoch(self._job.length)
         planned = self._job.planned_batches(batches) if batches else None
         return (planned or math.inf) * size / float(change.get("batch_size", size))
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections import deque
+from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from gpu_callbacks.record.clock.events import GpuClock
 from gpu_callbacks.tuning.speed import Epoch, Rhythm, steady_steps
 
 STEPS_AHEAD = 3  # a host that ran further ahead of the GPU would queue work for long after the trial
@@ -25,52 +26,59 @@ class Limits:
     cut_off_s: float  # for all of the trial's steps, even if they have not settled
 
 
-class _HostMark:
-    """Like a device's event, for the CPU, whose work is done when the call returns."""
-
-    def __init__(self) -> None:
-        self._at = time.perf_counter()
-
-    def synchronize(self) -> None:
-        pass
-
-    def elapsed_time(self, later: _HostMark) -> float:
-        return 1000 * (later._at - self._at)
-
-
-def _mark(device: torch.device) -> Any:
-    if device.type == "cpu":
-        return _HostMark()
-    event = torch.get_device_module(device).Event(enable_timing=True)
-    if device.type == "cuda":
-        event.record(torch.cuda.current_stream(device))
-    else:
-        event.record()
-    return event
-
-
 def wait_for(device: torch.device) -> None:
-    _mark(device).synchronize()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type != "cpu":
+        torch.get_device_module(device).synchronize()
 
 
-class _Stopwatch:
-    """Notes when the device finishes each step, without making the host wait for the latest."""
+class _CudaStepEnds:
+    """When the GPU finishes each step, by the clock that records fits. Python never waits for the latest steps."""
 
     def __init__(self, device: torch.device, step_ends_s: list[float]) -> None:
-        wait_for(device)
-        self._device, self._step_ends_s = device, step_ends_s
-        self._start = _mark(device)
-        self._queued: deque[Any] = deque()
+        self._step_ends_s, self._gaps_and_steps_ms = step_ends_s, array("d")
+        self._clock, self._steps_sent = GpuClock(str(device), self._gaps_and_steps_ms), 0
+        self._clock.step_began(is_short=False)
 
-    def step_was_launched(self) -> None:
-        self._queued.append(_mark(self._device))
-        self.catch_up(0 if self._device.type == "cpu" else STEPS_AHEAD)
+    def step_was_sent(self) -> None:
+        self._clock.step_ended(0.0, 0.0)
+        self._clock.step_began(is_short=False)
+        self._steps_sent += 1
+        self.catch_up(STEPS_AHEAD)
 
     def catch_up(self, steps_ahead: int = 0) -> None:
-        while len(self._queued) > steps_ahead:
-            mark = self._queued.popleft()
-            mark.synchronize()
-            self._step_ends_s.append(self._start.elapsed_time(mark) / 1000)
+        ends_s, times_ms = self._step_ends_s, self._gaps_and_steps_ms
+        while self._steps_sent - len(ends_s) > steps_ahead:
+            if not times_ms:
+                time.sleep(0)  # lets the thread that pins batches run
+                self._clock.collect()
+                continue
+            gap_ms, step_ms = times_ms.pop(0), times_ms.pop(0)
+            ends_s.append(ends_s[-1] + (gap_ms + step_ms) / 1000 if ends_s else step_ms / 1000)
+
+
+class _OtherStepEnds:
+    """On the CPU's clock. Apple's GPU can hang for good if an event is waited for and then timed (pytorch#162872).
+
+    So Python only waits for the event of the step before, which leaves the device one step to work on meanwhile.
+    """
+
+    def __init__(self, device: torch.device, step_ends_s: list[float]) -> None:
+        self._device, self._step_ends_s, self._began = device, step_ends_s, time.perf_counter()
+        self._event_before: Any = None
+
+    def step_was_sent(self) -> None:
+        if self._device.type != "cpu":
+            event = torch.get_device_module(self._device).Event()
+            event.record()
+            if self._event_before:
+                self._event_before.synchronize()
+            self._event_before = event
+        self._step_ends_s.append(time.perf_counter() - self._began)
+
+    def catch_up(self) -> None:
+        wait_for(self._device)
 
 
 class Timing:
@@ -93,10 +101,12 @@ class Timing:
                 return
 
     def _timed(self, batches: Iterator[tuple[Any, float]], epoch: Epoch) -> Iterator[Any]:
-        watch, began = _Stopwatch(self._device, epoch.step_ends_s), time.perf_counter()
+        wait_for(self._device)
+        watch = (_CudaStepEnds if self._device.type == "cuda" else _OtherStepEnds)(self._device, epoch.step_ends_s)
+        began = time.perf_counter()
         for batch, samples in batches:
             yield batch
-            watch.step_was_launched()
+            watch.step_was_sent()
             epoch.samples += samples
             self._steps += 1
             if self._steps == 1:

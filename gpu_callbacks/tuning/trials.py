@@ -15,7 +15,7 @@ from gpu_callbacks.record.data.batches import describe_batch
 from gpu_callbacks.record.data.objects import batch_sizes_of, describe_loader
 from gpu_callbacks.tuning.batches import copied, moved
 from gpu_callbacks.tuning.jobs.base import Job
-from gpu_callbacks.tuning.loaders import TrialLoader, length_of
+from gpu_callbacks.tuning.loaders import TrialLoader, keeps_its_workers
 from gpu_callbacks.tuning.speed import Rhythm, Speed, Start, speed_of
 from gpu_callbacks.tuning.state.process import RandomStates
 from gpu_callbacks.tuning.timing import Limits, Timing, wait_for
@@ -91,7 +91,8 @@ class _TimedTrial(TrialRun):
     def _warm_up(self, watchdog: Watchdog) -> Iterator[Any]:
         """Before the loader starts, so that workers cannot fetch ahead during a slow first step."""
         began, accumulation = time.perf_counter(), self.job.accumulation
-        steps = MOST_HELD if self.change.get("compile") else WARM_UP_STEPS  # a second shape compiles again
+        is_compiled = self.change.get("compile") or self.job.is_compiled()
+        steps = MOST_HELD if is_compiled else WARM_UP_STEPS  # a second shape compiles again
         for batch, _ in islice(cycle(self.held), accumulation * math.ceil(steps / accumulation)):
             yield copied(batch)
         wait_for(self.job.device)
@@ -124,8 +125,8 @@ class LoadingTrial(_TimedTrial):
     instruments: TrialInstruments | None = None
 
     def before_training(self) -> None:
-        self._random_states = RandomStates(self.job.device)
         self.loader = _trial_loader(self.job, self.change, self.read_before)
+        self._random_states = RandomStates(self.job.device)
 
     def batches(self, watchdog: Watchdog) -> Iterator[Any]:
         assert self.loader
@@ -136,7 +137,7 @@ class LoadingTrial(_TimedTrial):
         facts = describe_loader(loader.loader)
         rhythm = Rhythm(facts.num_workers or 0, facts.prefetch_factor or 2, job.accumulation)
         timing = Timing(job.device, rhythm, self.limits)
-        batches, epochs = size_of_the_fit(job, length_of(loader.loader))
+        batches, epochs = size_of_the_fit(job, loader.length)
         if self.instruments:
             self.instruments.start()
         yield from timing.batches(lambda: self._epoch(loader, batches))
@@ -147,12 +148,12 @@ class LoadingTrial(_TimedTrial):
         # At the true end of an epoch no worker has a batch to finish, and ending one costs about as much as forking it.
         stopping_s = min(time.perf_counter() - began, loader.forking_s or loader.first_batch_s / 2)
         start = Start(loader.first_batch_s, loader.forking_s, stopping_s)
-        self.speed = speed_of(timing.epochs, rhythm, start, facts.persistent_workers, batches, epochs)
+        self.speed = speed_of(timing.epochs, rhythm, start, keeps_its_workers(loader.loader), batches, epochs)
         self.samples_read = _samples_read(len(timing.epochs[0].step_ends_s), facts)
 
     def _epoch(self, loader: TrialLoader, most_batches: int) -> Iterator[tuple[Any, float]]:
         batches = loader.epoch()
-        if most_batches != length_of(loader.loader):
+        if most_batches != loader.length:
             batches = islice(batches, most_batches)
         if self.instruments:
             batches = self.instruments.epoch(loader.loader, batches)
@@ -175,7 +176,7 @@ def size_of_the_fit(job: Job, length: int | None) -> tuple[int, float]:
 def _trial_loader(job: Job, change: Change, samples_read: float) -> TrialLoader:
     loader = job.loader_with(change)
     batches_read = math.ceil(samples_read / (describe_loader(loader).batch_size or 1))
-    return TrialLoader(loader, skipped=batches_read % (length_of(loader) or 1))
+    return TrialLoader(loader, skipped=batches_read)
 
 
 def _samples_read(steps: int, facts: Loader) -> float:

@@ -1,28 +1,29 @@
-"""The one call."""
+"""Save the job's state, try settings on it, and restore it."""
 
 from __future__ import annotations
 
 import gc
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
 
 from gpu_callbacks.adapters.unwatched import unwatched
 from gpu_callbacks.live import console
-from gpu_callbacks.model.tuning import Measured
-from gpu_callbacks.record.data.objects import loaders_in
+from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.tuning import PERMISSIONS, Change
 from gpu_callbacks.tuning import hazards
 from gpu_callbacks.tuning.arguments import checked_allow, checked_budget, job_of
 from gpu_callbacks.tuning.bench import Bench
-from gpu_callbacks.tuning.conclusion import conclude
+from gpu_callbacks.tuning.conclusion import conclude, what_was_not_restored
 from gpu_callbacks.tuning.jobs.base import Job
-from gpu_callbacks.tuning.loaders import with_settings
+from gpu_callbacks.tuning.loaders import has_settings, length_of, with_settings
 from gpu_callbacks.tuning.progress import Progress
 from gpu_callbacks.tuning.result import Tuning
 from gpu_callbacks.tuning.search import Search
+from gpu_callbacks.tuning.state.iterators import kept_iterators
 from gpu_callbacks.tuning.state.objects import SavedState
 from gpu_callbacks.tuning.state.process import process_kept, quiet, uninterrupted
 
@@ -45,7 +46,7 @@ def tune(
     Args:
         budget_s: It returns in about this time, and sooner when it has its answer.
         allow: Changes that alter the arithmetic, tried only when named: "precision", "batch_size", "compile".
-        restore: For a plain step, what it changes: anything with `state_dict()`.
+        restore: For a plain step, what it changes, such as the model and the optimiser.
         verbose: Show a progress bar, and then the table.
     """
     budget_s, allow = checked_budget(budget_s), checked_allow(allow)
@@ -53,49 +54,62 @@ def tune(
         raise TypeError(f"verbose must be True or False, not {verbose!r}")
     found = job_of(job, restore, misplaced)
     hazards.refuse_other_processes(found.models)
-    if found.loader is not None:
-        hazards.refuse_unusable_data(found.loader)
-    with unwatched(), quiet():
-        measured = _measure(found, budget_s, allow, verbose)
-    loader = with_settings(found.loader, measured.change) if found.was_given_the_loader else None
+    hazards.refuse_one_shot_data(found.loader)
+    began = time.perf_counter()
+    with unwatched(), quiet(), ExitStack() as at_the_end:
+        at_the_end.callback(_free_gpu_memory, found.device)
+        at_the_end.enter_context(process_kept(found.device))
+        as_given = at_the_end.enter_context(_saved(found))
+        prepared = _prepare(found, as_given, at_the_end)
+        if "compile" in allow and not found.is_compiled():
+            at_the_end.enter_context(_fresh_compiler())
+
+        progress = at_the_end.enter_context(closing(Progress(budget_s, verbose)))
+        bench = at_the_end.enter_context(closing(Bench(found, prepared, budget_s, progress.announce)))
+        at_the_end.callback(_forget_other_shapes, bench)
+        search = Search(bench, allow)
+        search.run()
+        measured = conclude(bench, search, allow, time.perf_counter() - began)
+    measured.notes.extend(what_was_not_restored([as_given, prepared], bench.appended_files))
+
+    loader = _tuned_loader(found.loader, measured.change) if found.was_given_the_loader else None
     tuning = Tuning(**vars(measured), loader=loader, _apply=found.apply if found.can_apply else None)
     if verbose:
         console.show(tuning)
     return tuning
 
 
-def _measure(job: Job, budget_s: float, allow: tuple[str, ...], verbose: bool) -> Measured:
-    began = time.perf_counter()
-    with ExitStack() as stack:
-        stack.callback(_free_gpu_memory, job.device)
-        progress = Progress(budget_s, verbose)
-        stack.callback(progress.close)
-        stack.enter_context(process_kept(job.device))
-        saved = stack.enter_context(_restored(job, None))
-        job.prepare()
-        stack.callback(job.tear_down)
-        hazards.refuse_unusable_data(job.loader)
-        if "compile" in allow and not job.is_compiled():
-            stack.enter_context(_fresh_compiler())
-        # Each trial starts from the prepared job, and only the end goes back further.
-        saved = stack.enter_context(_restored(job, saved))
-        bench = Bench(job, saved, budget_s, began, progress.announce)
-        stack.callback(bench.close)
-        search = Search(bench, allow)
-        search.run()
-        return conclude(bench, search, allow, time.perf_counter() - began)
-
-
 @contextmanager
-def _restored(job: Job, earlier: SavedState | None) -> Iterator[SavedState]:
-    saved = SavedState(job.trained, job.data, earlier)
-    saved.note_what_code_reaches([job.step, *job.models])
-    saved.note_what_code_reaches([*loaders_in(job.loader), *job.data])
+def _saved(job: Job, earlier: SavedState | None = None) -> Iterator[SavedState]:
+    saved = SavedState(job.trained, job.data, job.step, earlier)
     try:
         yield saved
     finally:
         with uninterrupted():
             saved.restore()
+
+
+def _prepare(job: Job, as_given: SavedState, at_the_end: ExitStack) -> SavedState:
+    """Has the framework make its loader. Returns the state from which each trial starts."""
+    as_given.set_iterators_aside()
+    job.prepare(at_the_end)
+    hazards.refuse_one_shot_data(job.loader)
+    job.length = length_of(job.loader)
+    if job.length == 0:
+        raise InputError("The loader has no batches")
+    as_given.put_iterators_back()
+    return at_the_end.enter_context(_saved(job, as_given))
+
+
+def _tuned_loader(loader: Any, change: Change) -> Any:
+    """A copy of a loader that keeps its iterator would shuffle anew, which only a change is worth."""
+    return loader if not change and has_settings(loader) and kept_iterators(loader) else with_settings(loader, change)
+
+
+def _forget_other_shapes(bench: Bench) -> None:
+    """Once it has seen a second batch size, torch compiles for any size, and the real fit would run that code."""
+    if bench.job.is_compiled() and any(result.change.keys() & PERMISSIONS.keys() for result in bench.results):
+        torch.compiler.reset()
 
 
 @contextmanager
@@ -113,7 +127,7 @@ def _fresh_compiler() -> Iterator[None]:
 
 
 def _free_gpu_memory(device: torch.device) -> None:
+    """cuBLAS keeps its workspaces: the user's CUDA graphs may be using them (pytorch#193402)."""
     if device.type == "cuda":
         gc.collect()
-        torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()

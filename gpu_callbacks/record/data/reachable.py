@@ -78,17 +78,17 @@ def is_users_function(function: FunctionType) -> bool:
     return is_users_code(function.__code__.co_filename, str(function.__globals__.get("__name__")))
 
 
-def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
+def with_inner_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if type(constant) is CodeType:
-            yield from _with_inner_code(constant)
+            yield from with_inner_code(constant)
 
 
 def _words_in(function: FunctionType) -> frozenset[str]:
     if not is_users_function(function):
         return frozenset()
-    codes = list(_with_inner_code(function.__code__))
+    codes = list(with_inner_code(function.__code__))
     strings = [constant for code in codes for constant in code.co_consts if type(constant) is str]
     return frozenset([*strings, *(name for code in codes for name in code.co_names)])
 
@@ -197,7 +197,7 @@ class Walk:
 
     def _globals_in(self, function: FunctionType) -> Iterator[str]:
         """`co_names` also holds attributes, and `self.x` must not be taken for the loop's batch `x`."""
-        for code in _with_inner_code(function.__code__):
+        for code in with_inner_code(function.__code__):
             self._bytecode_left -= len(code.co_code)
             if self._bytecode_left > 0:
                 yield from (one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL")

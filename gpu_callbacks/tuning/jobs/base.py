@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, ClassVar
 
 import torch
 
 from gpu_callbacks.analysis.advice.frameworks import Framework
 from gpu_callbacks.model.tuning import Change
-from gpu_callbacks.record.data.reachable import Walk, is_a
 from gpu_callbacks.tuning.feed import Feed
 from gpu_callbacks.tuning.loaders import has_a_batch_size, with_settings
 
 TF32 = {"float32_matmul_precision": "high"}
 BF16, FP16 = "bf16-mixed", "16-mixed"
-_TRAINED = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 
 
 class Job:
@@ -29,18 +28,17 @@ class Job:
     models: list[torch.nn.Module]
     trained: list[Any]
     data: list[Any]
-    step: Any = None  # the user's function, which may draw from generators of its own
+    step: Any = None  # the user's function, which may change what it names
     loader: Any = None  # at the latest after `prepare`
+    length: int | None = None  # of the loader, asked for once
+    schedules: Sequence[Any] = ()  # of the learning rate, which the running trial has made
     was_given_the_loader = False
     mixes_precision = False
     accumulation = 1
     user_file: str | None = None
 
-    def prepare(self) -> None:
+    def prepare(self, at_the_end: ExitStack) -> None:
         """Once, before the first trial."""
-
-    def tear_down(self) -> None:
-        """Once, after the last trial."""
 
     def batches_in_an_epoch(self, length: int | None) -> int | None:
         return length
@@ -68,16 +66,8 @@ class Job:
         raise NotImplementedError
 
 
-def trained_objects_in(walk: Walk) -> list[Any]:
-    """What the user's code names is put back too, so that an optimiser in a global or a closure is not missed."""
-    return [value for value, _, _ in walk if is_a(value, _TRAINED)]
-
-
-def pause_finite_schedules(schedules: Iterable[Any]) -> None:
-    """A trial may take more steps than the whole fit, and this schedule raises after its last."""
-    for schedule in schedules:
-        if isinstance(schedule, torch.optim.lr_scheduler.OneCycleLR):
-            vars(schedule)["step"] = lambda *arguments: None
+def do_nothing(*arguments: Any, **named: Any) -> None:
+    pass
 
 
 def set_matmul_precision(change: Change) -> None:

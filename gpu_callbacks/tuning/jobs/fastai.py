@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from inspect import getattr_static
 from typing import Any
 
 import torch
 
+from gpu_callbacks.adapters.patch import Patch
 from gpu_callbacks.analysis.advice.frameworks import FASTAI, PLAIN
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.packages import package_of
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
 from gpu_callbacks.record.data.objects import device_of
-from gpu_callbacks.tuning.feed import Feed
+from gpu_callbacks.tuning.feed import Feed, TrialOver
 from gpu_callbacks.tuning.hazards import DISTRIBUTED
 from gpu_callbacks.tuning.jobs.base import BF16, Job, set_matmul_precision
 from gpu_callbacks.tuning.loaders import is_fastais, set_on_fastais, with_settings
@@ -42,16 +44,21 @@ class FastaiJob(Job):
             self.accumulation = max(1, by_name["GradientAccumulation"].n_acc // (self.loader.bs or 1))
 
     def train(self, change: Change, feed: Feed) -> None:
+        from fastai.callback.core import CancelEpochException, CancelFitException, CancelTrainException
+
         learn = self._learn
 
-        def all_batches() -> None:
+        def all_batches(original: Any) -> None:
             learn.n_iter = len(feed)
-            for index, batch in enumerate(feed):
-                learn.one_batch(index, batch)
-                feed.note_loss(learn.loss)
+            # If a callback cancelled the epoch or the fit, fastai would go on to the events that validate and save.
+            with suppress(CancelTrainException, CancelEpochException, CancelFitException):
+                for index, batch in enumerate(feed):
+                    learn.one_batch(index, batch)
+                    feed.note_loss(learn.loss)
+            raise TrialOver
 
         learn.cbs = learn.cbs.filter(_belongs_to_the_step)
-        learn.all_batches = all_batches
+        Patch(learn, "all_batches", all_batches)
         self._set_arithmetic(change)
         learn.fit(1)
 

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
+from gpu_callbacks.adapters.patch import Patch
 from gpu_callbacks.analysis.advice.frameworks import LIGHTNING
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.tuning import Change
-from gpu_callbacks.record.data.reachable import Walk
-from gpu_callbacks.tuning.feed import Feed
+from gpu_callbacks.tuning.feed import Feed, TrialOver
 from gpu_callbacks.tuning.hazards import DISTRIBUTED
-from gpu_callbacks.tuning.jobs.base import Job, pause_finite_schedules, trained_objects_in
+from gpu_callbacks.tuning.jobs.base import Job, do_nothing
 from gpu_callbacks.tuning.loaders import has_settings, unwrapped
+
+# Each trial ends with an exception, and a datamodule may answer one by saving or cleaning up.
+_HOOKS_OUTSIDE_TRIALS = ("prepare_data", "setup", "configure_callbacks", "on_exception", "teardown")
 
 
 class LightningJob(Job):
@@ -34,17 +40,22 @@ class LightningJob(Job):
         # These freeze layers, so the step is another without them.
         self._callbacks = [one for one in trainer.callbacks if isinstance(one, lightning.callbacks.BaseFinetuning)]
         self.framework = replace(LIGHTNING, package=package)
-        self.step = self._module.training_step
         self.device = trainer.strategy.root_device
         self.models, self.trained = [module], [module, trainer.precision_plugin, *self._callbacks]
-        self.trained += trained_objects_in(Walk([self._module.configure_optimizers, self.step]))
         self.data = [self._datamodule, self.loader]
         self.mixes_precision = not str(trainer.precision).startswith("32")
         self.accumulation = trainer.accumulate_grad_batches
 
-    def prepare(self) -> None:
-        """Calls once what `fit` calls before it asks for the loader, so that no trial has to."""
-        owners, trainer = self._hook_owners, self._new_trainer({})
+    def prepare(self, at_the_end: ExitStack) -> None:
+        """Calls once what `fit` calls before it asks for the loader, so that no trial has to.
+
+        `teardown` is never called: it may remove something that the real fit needs.
+        """
+        self._log_folder = at_the_end.enter_context(TemporaryDirectory(prefix="gpudiag-tune-"))
+        # It frees cuBLAS's workspaces, which the user's CUDA graphs may be using.
+        at_the_end.enter_context(Patch(self._trainer.accelerator, "setup", do_nothing))
+        owners = [owner for owner in (self._datamodule, self._module) if owner is not None]
+        trainer = self._new_trainer({})
         trainer.strategy.connect(self._module)
         trainer.datamodule = self._datamodule
         for owner in owners:
@@ -52,21 +63,14 @@ class LightningJob(Job):
             owner.prepare_data()
         for owner in owners:
             owner.setup(stage="fit")
-            vars(owner).update(prepare_data=_nothing, setup=_nothing)
         self._module.configure_model()
-        vars(self._module)["configure_callbacks"] = lambda: []
+        for owner in owners:
+            for hook in filter(partial(hasattr, owner), _HOOKS_OUTSIDE_TRIALS):
+                Patch(owner, hook, do_nothing)
         if self.loader is None:
             has_own = self._lightning.utilities.model_helpers.is_overridden("train_dataloader", owners[0])
             self.loader = _only_loader((owners[0] if has_own else self._module).train_dataloader())
             self.data.append(self.loader)
-
-    def tear_down(self) -> None:
-        for owner in self._hook_owners:
-            owner.teardown(stage="fit")
-
-    @property
-    def _hook_owners(self) -> list[Any]:
-        return [owner for owner in (self._datamodule, self._module) if owner is not None]
 
     def batches_in_an_epoch(self, length: int | None) -> int | None:
         limit = self._trainer.limit_train_batches
@@ -81,13 +85,15 @@ class LightningJob(Job):
     def train(self, change: Change, feed: Feed) -> None:
         errors: list[BaseException] = []
         listener = self._lightning.callbacks.LambdaCallback(
-            on_train_start=_lift_the_limits,
+            on_train_start=self._lift_the_limits,
+            on_train_epoch_end=_end_the_trial,
+            on_train_end=_end_the_trial,
             on_train_batch_end=lambda trainer, module, outputs, *rest: feed.note_loss(outputs),
             on_exception=lambda trainer, module, error: errors.append(error),
         )
         module = torch.compile(self._module) if change.get("compile") else self._given_module
         if self._datamodule is not None:  # it stays, for its hooks that move and change batches
-            vars(self._datamodule)["train_dataloader"] = lambda: feed
+            Patch(self._datamodule, "train_dataloader", lambda original: feed)
         try:
             self._new_trainer(change, listener).fit(module, feed if self._datamodule is None else self._datamodule)
             if errors:  # older releases swallow Ctrl-C
@@ -98,15 +104,27 @@ class LightningJob(Job):
             raise
         finally:
             errors.clear()
+            self.schedules = ()
+
+    def _lift_the_limits(self, trainer: Any, module: Any) -> None:
+        """Only now, since the module may have built its schedule from them."""
+        trainer.fit_loop.epoch_loop.max_steps = -1
+        self.schedules = [config.scheduler for config in trainer.lr_scheduler_configs]
+
+    def _new_logger(self) -> Any:
+        """It logs nothing, and its folders are temporary."""
+        folders = dict.fromkeys(("log_dir", "save_dir", "root_dir"), self._log_folder)
+        return type("TrialLogger", (self._lightning.loggers.logger.DummyLogger,), folders)()
 
     def _new_trainer(self, change: Change, *callbacks: Any) -> Any:
         users, lightning = self._trainer, self._lightning
         strategy = lightning.strategies.SingleDeviceStrategy(self.device)
-        strategy.teardown = _nothing  # it would move the weights and the optimiser to the CPU
-        if "precision" in change:
-            precision = {"precision": change["precision"]}
-        else:
-            precision = {"plugins": [users.precision_plugin]}
+        Patch(strategy, "teardown", do_nothing)  # it would move the weights and the optimiser to the CPU
+        Patch(strategy, "save_checkpoint", _save_unless_remote)
+        # Under Slurm, Lightning's own choice would answer a pre-emption by saving the trial, to be resumed later.
+        plugins = [import_module(f"{lightning.__name__}.plugins.environments").LightningEnvironment()]
+        if "precision" not in change:
+            plugins.append(users.precision_plugin)
         return lightning.Trainer(
             strategy=strategy,
             accelerator=users.accelerator,
@@ -117,25 +135,27 @@ class LightningJob(Job):
             gradient_clip_val=users.gradient_clip_val,
             gradient_clip_algorithm=users.gradient_clip_algorithm,
             callbacks=[*self._callbacks, *callbacks],
-            logger=lightning.loggers.logger.DummyLogger() if users.loggers else False,
+            logger=[self._new_logger() for _ in users.loggers] or False,
             default_root_dir=users.default_root_dir,
             limit_val_batches=0,
             num_sanity_val_steps=0,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
-            **precision,
+            plugins=plugins,
+            precision=change.get("precision"),
         )
 
 
-def _lift_the_limits(trainer: Any, module: Any) -> None:
-    """Only now, since the module may have built its schedule from them."""
-    trainer.fit_loop.epoch_loop.max_steps = -1
-    pause_finite_schedules(config.scheduler for config in trainer.lr_scheduler_configs)
+def _end_the_trial(trainer: Any, module: Any) -> None:
+    """If the module stops training, its hooks for the end of an epoch and of the fit would come next."""
+    raise TrialOver
 
 
-def _nothing(*arguments: Any, **named: Any) -> None:
-    pass
+def _save_unless_remote(save: Any, checkpoint: Any, filepath: Any, *args: Any, **named: Any) -> None:
+    """Local files are guarded like any that a trial writes."""
+    if "://" not in str(filepath):
+        save(checkpoint, filepath, *args, **named)
 
 
 def _only_loader(loader: Any) -> Any:

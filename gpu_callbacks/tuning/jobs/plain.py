@@ -10,9 +10,9 @@ import torch
 
 from gpu_callbacks.analysis.advice.frameworks import PLAIN
 from gpu_callbacks.model.tuning import Change
-from gpu_callbacks.record.data.reachable import Walk
+from gpu_callbacks.record.data.reachable import Walk, is_a
 from gpu_callbacks.tuning.feed import Feed
-from gpu_callbacks.tuning.jobs.base import Job, pause_finite_schedules, trained_objects_in
+from gpu_callbacks.tuning.jobs.base import Job
 from gpu_callbacks.tuning.loaders import unwrapped
 
 
@@ -25,7 +25,7 @@ class PlainJob(Job):
     def __init__(self, step: Callable[[Any], Any], loader: Any, restore: list[Any]) -> None:
         self.step, self.loader = step, unwrapped(loader)
         walk = Walk([step])
-        named = trained_objects_in(walk)
+        named = [value for value, _, _ in walk if is_a(value, (torch.nn.Module, torch.optim.Optimizer))]
         self.trained = list({id(value): value for value in restore + named}.values())
         self.data = [self.loader]
         self.models = _outermost([value for value in self.trained if isinstance(value, torch.nn.Module)])
@@ -34,7 +34,6 @@ class PlainJob(Job):
         self.user_file = getattr(getattr(step, "__code__", None), "co_filename", None)
 
     def train(self, change: Change, feed: Feed) -> None:
-        pause_finite_schedules(self.trained)
         if change.get("compile"):
             for model in self.models:
                 model.compile()

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from importlib.metadata import version
 from typing import Any
 
 import torch
 
+from gpu_callbacks.adapters.patch import Patch
 from gpu_callbacks.analysis.advice.frameworks import transformers_at
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
 from gpu_callbacks.tuning.feed import Feed
 from gpu_callbacks.tuning.hazards import DISTRIBUTED
-from gpu_callbacks.tuning.jobs.base import BF16, Job, pause_finite_schedules, set_matmul_precision
+from gpu_callbacks.tuning.jobs.base import BF16, Job, do_nothing, set_matmul_precision
 
 
 class TransformersJob(Job):
@@ -32,7 +34,7 @@ class TransformersJob(Job):
         self.mixes_precision = trainer.accelerator.mixed_precision != "no"
         self.accumulation = args.gradient_accumulation_steps
 
-    def prepare(self) -> None:
+    def prepare(self, at_the_end: ExitStack) -> None:
         self.loader = self._trainer.get_train_dataloader()
         self.data.append(self.loader)
 
@@ -57,21 +59,21 @@ class TransformersJob(Job):
     def train(self, change: Change, feed: Feed) -> None:
         from transformers import TrainerControl
 
-        trainer, training_step = self._trainer, self._trainer.training_step
+        trainer = self._trainer
 
-        def noted_step(*arguments: Any, **named: Any) -> Any:
+        def noted_step(training_step: Any, *arguments: Any, **named: Any) -> Any:
             loss = training_step(*arguments, **named)
             feed.note_loss(loss)
             return loss
 
         self._set_arithmetic(change)
-        pause_finite_schedules([trainer.lr_scheduler])
         # With no callback, nothing tells the trainer to log, evaluate or save.
         trainer.callback_handler.callbacks, trainer.control = [], TrainerControl()
-        trainer.get_train_dataloader, trainer.training_step = lambda: feed, noted_step
+        Patch(trainer, "get_train_dataloader", lambda original: feed)
+        Patch(trainer, "training_step", noted_step)
         trainer.model_init = None
         trainer._memory_tracker.skip_memory_metrics = True  # its thread would run until a training ends by itself
-        trainer.accelerator.free_memory = lambda: None  # it collects all garbage, which takes as long as a trial
+        Patch(trainer.accelerator, "free_memory", do_nothing)  # it collects all garbage, which takes as long as a trial
         vars(trainer.args).update(max_steps=len(feed), eval_on_start=False, auto_find_batch_size=False)
         trainer.train()
 

@@ -10,8 +10,9 @@ import signal
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,6 +44,9 @@ def process_kept(device: torch.device) -> Iterator[None]:
         stack.callback(_set_environment, dict(os.environ))
         stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
         stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+        warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        stack.callback(_set_determinism, torch.are_deterministic_algorithms_enabled(), warns_only)
+        stack.callback(torch.set_anomaly_enabled, torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         # Starting a worker settles the method, after which the user's set_start_method() would raise.
@@ -62,6 +66,11 @@ def _set_environment(saved: dict[str, str]) -> None:
     for name in os.environ.keys() - saved.keys():
         del os.environ[name]
     os.environ.update({name: value for name, value in saved.items() if os.environ.get(name) != value})
+
+
+def _set_determinism(is_on: bool, warns_only: bool) -> None:
+    if is_on != torch.are_deterministic_algorithms_enabled():  # the call imports the compiler, which takes seconds
+        torch.use_deterministic_algorithms(is_on, warn_only=warns_only)
 
 
 def _keep_autocast(stack: ExitStack) -> None:
@@ -84,13 +93,27 @@ def _leave_autocast_to(depth: int) -> None:
 
 
 def _keep_matmul_precision(stack: ExitStack) -> None:
-    """The older setting writes the newer ones too, so it is put back first."""
-    for backend in (torch.backends.cuda, torch.backends.mkldnn):
-        matmul = getattr(backend, "matmul", None)
-        if precision := getattr(matmul, "fp32_precision", None):
-            stack.callback(setattr, matmul, "fp32_precision", precision)
-    with suppress(RuntimeError):  # it cannot be read once the newer ones are in use
-        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    """Since torch 2.9 there is a tree of `fp32_precision` settings, in which "none" follows the level above.
+
+    Reading one gives the value in effect, and writing that back would stop it from following. So each is read with
+    those above it cleared. The older `set_float32_matmul_precision` writes the leaves too, so it is put back first.
+    """
+    backends = torch.backends
+    tree: list[Any] = [backends, backends.cudnn, backends.cuda.matmul, getattr(backends.mkldnn, "matmul", None)]
+    own_values = []
+    for level in tree if hasattr(backends, "fp32_precision") else ():
+        own_values.append((level, level.fp32_precision))
+        level.fp32_precision = "none"
+    older = torch.get_float32_matmul_precision()  # it raises if the tree contradicts it
+
+    def restore() -> None:
+        torch.set_float32_matmul_precision(older)
+        for level, value in own_values:
+            level.fp32_precision = value
+
+    if own_values:
+        restore()
+    stack.callback(restore)
 
 
 @contextmanager
