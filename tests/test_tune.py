@@ -25,6 +25,7 @@ from gpu_callbacks.model.report import Finding, Location
 from gpu_callbacks.model.tuning import Trial
 from gpu_callbacks.tuning.bench import Bench
 from gpu_callbacks.tuning.loaders import TrialLoader, with_settings
+from gpu_callbacks.tuning.search import Search
 from gpu_callbacks.tuning.speed import Epoch, Rhythm, Start, speed_of
 from gpu_callbacks.tuning.timing import Limits, Timing
 from gpu_callbacks.tuning.watchdog import Hung, Watchdog
@@ -68,13 +69,14 @@ def test_a_slow_loader_gets_workers_in_the_frameworks_own_words(framework, tmp_p
 
 
 @needs("transformers")
-def test_a_transformers_that_leaks_persistent_workers_gets_none(tmp_path, monkeypatch, modelled):
-    monkeypatch.setattr("gpu_callbacks.tuning.jobs.transformers.version", lambda package: "4.53.3")
+@pytest.mark.parametrize(("version", "is_safe"), [("4.54.1", False), ("4.55.0", True)])
+def test_no_persistent_workers_where_transformers_leaks_them(version, is_safe, tmp_path, monkeypatch, modelled):
+    monkeypatch.setattr("gpu_callbacks.tuning.jobs.transformers.version", lambda package: version)
     job = tunable("transformers", tmp_path, data=slow_points())
     tuning = job.tune(**BRIEFLY)
     tuning.apply()
-    assert not any("persistent_workers" in trial.change for trial in tuning.rows)
-    assert job.owner.args.dataloader_num_workers and not job.owner.args.dataloader_persistent_workers
+    assert any("persistent_workers" in trial.change for trial in tuning.rows) == is_safe
+    assert job.owner.args.dataloader_num_workers and job.owner.args.dataloader_persistent_workers == is_safe
 
 
 def test_it_stops_at_the_ceiling_when_the_loader_keeps_up(monkeypatch):
@@ -223,6 +225,19 @@ def test_on_cuda_a_step_lasts_until_the_gpu_has_finished_it(gpu):
     assert len(ends_s) == steps < 20 and min(np.diff([0, *ends_s])) >= 0.0199
 
 
+def test_waiting_for_the_gpu_is_not_recorded_as_work_on_the_cpu(gpu):
+    def job():
+        recorded = []
+        pytest.MonkeyPatch().setattr(
+            Search, "_best_loader", lambda search, best: recorded.append(search.recorded) or best
+        )
+        tune(lambda batch: torch.cuda._sleep(50_000_000), [1] * 1000, restore=[nn.Linear(1, 1).cuda()], verbose=False)
+        return recorded[0].workload.train
+
+    train = gpu(job)
+    assert train.host_s < train.gpu_s / 2
+
+
 # Trials that fail
 
 
@@ -275,6 +290,17 @@ def test_workers_that_fail_are_a_row_and_none_is_left(fail, outcome, tmp_path, m
     tuning = tunable("loop", tmp_path, data=FailsInWorkers(fail)).tune(budget_s=1.5, verbose=False)
     assert with_workers(tuning)[0].outcome.startswith(outcome) and outcome in str(tuning)
     assert (tuning.change, multiprocessing.active_children()) == ({}, others)
+
+
+def test_a_secret_in_the_error_of_a_step_is_masked_wherever_the_result_is_shown(monkeypatch):
+    def step(batch):
+        if len(batch[0]) > 8:
+            raise OSError("no answer from https://me:hunter2@store/a?signature=hunter2")
+
+    monkeypatch.setattr(Search, "_has_time", lambda search: True)
+    tuning = tune(step, DataLoader(Points(), 8), restore=[], allow="batch_size", **BRIEFLY)
+    assert "crashed: OSError: no answer from https://***@store/a?signature=***" in tuning.trials.outcome.tolist()
+    assert "hunter2" not in f"{tuning} {tuning.to_dict()} {tuning._repr_html_()}"
 
 
 def test_a_non_finite_loss_rejects_a_trial_whether_or_not_the_step_returns_it(monkeypatch):

@@ -4,6 +4,10 @@ import os
 import pickle
 import shutil
 import signal
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -54,9 +58,30 @@ def in_place_of_the_old(state):
     os.symlink("best/weights", "latest")
 
 
-@pytest.mark.parametrize(
-    "save", [with_torch, with_pickle, with_safetensors, atomically, in_a_new_folder, in_place_of_the_old]
-)
+def through_a_temporary_file(state):
+    with tempfile.NamedTemporaryFile(dir=".", delete=False) as file:
+        pickle.dump(state, file)
+    os.replace(file.name, "latest")
+
+
+def after_moving_the_old_folder(state):
+    os.rename("best", "second-best")
+    os.makedirs("best")
+    torch.save(state, "best/weights")
+
+
+def in_the_background(state):
+    def save():
+        time.sleep(0.05)
+        torch.save(state, "latest")
+
+    threading.Thread(target=save).start()
+
+
+SAVES = [with_torch, with_pickle, with_safetensors, atomically, through_a_temporary_file, in_the_background]
+
+
+@pytest.mark.parametrize("save", [*SAVES, in_a_new_folder, in_place_of_the_old, after_moving_the_old_folder])
 def test_a_step_that_saves_a_one_cycle_schedule_runs_and_changes_no_file(save, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "best").mkdir()
@@ -86,6 +111,16 @@ def test_a_checkpoint_is_whole_if_the_process_is_killed_in_a_trial(forked, tmp_p
 
     torch.save("real", tmp_path / "latest")
     assert (forked(job, TMPDIR=tmp_path), torch.load(tmp_path / "latest")) == (signal.SIGKILL, "real")
+
+
+def test_a_real_checkpoint_that_an_earlier_thread_saves_during_a_trial_is_kept(tmp_path):
+    def step(batch):
+        pool.submit(torch.save, "new", tmp_path / "latest").result()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(torch.save, "old", tmp_path / "latest").result()
+        tune(step, [1] * 8, restore=[], **BRIEFLY)
+    assert torch.load(tmp_path / "latest") == "new"
 
 
 def test_a_datasets_cache_stays_and_a_log_that_grew_is_named(tmp_path):

@@ -166,6 +166,33 @@ def test_asking_for_a_length_that_draws_random_numbers_changes_no_order(framewor
     assert ran(job.tune(allow="batch_size", **BRIEFLY)) and states() == before
 
 
+class BatchesByShuffling(Sampler):
+    """Like samplers that pack sequences, it has to shuffle in order to know how many batches there will be."""
+
+    def __init__(self):
+        self.order, self.random = list(range(64)), np.random.default_rng(0)
+
+    def __len__(self):
+        self.random.shuffle(self.order), random.shuffle(self.order)
+        return 8
+
+    def __iter__(self):
+        len(self)
+        return (self.order[start : start + 8] for start in range(0, 64, 8))
+
+
+def test_a_sampler_that_shuffles_when_asked_for_its_length_gives_the_real_fit_the_same_order(monkeypatch):
+    def order(tunes):
+        seed()
+        loader = DataLoader(range(64), batch_sampler=BatchesByShuffling())
+        if tunes:
+            loader = tune(len, loader, restore=[], **BRIEFLY).loader
+        return [batch.tolist() for _ in range(2) for batch in loader]
+
+    tune_with(monkeypatch, {"pin_memory": False})
+    assert order(tunes=True) == order(tunes=False)
+
+
 # Iterators
 
 

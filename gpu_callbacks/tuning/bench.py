@@ -67,7 +67,7 @@ class Bench:
         self._limits = Limits(min(SHORTEST_TRIAL_S, longest_s), longest_s, budget_s * CUT_OFF_SHARE)
         self._held: dict[int | None, list[Held]] = {}  # by a change's batch size
         self.instruments = TrialInstruments(job)  # of the first trial
-        self.appended_files: set[str] = set()
+        self.files = FileGuard()
         self._samples_read = 0.0
         self._ceiling_on_the_device = True
 
@@ -130,8 +130,8 @@ class Bench:
     def _run(self, trial: TrialRun, raises: bool = False) -> str:
         outcome, watchdog = "interrupted", Watchdog(self._first_step_patience_s(trial.change), self._unknown_step_s)
         try:
-            with process_kept(self.job.device), FileGuard(self.appended_files) as files, watchdog:
-                outcome = self._train(trial, watchdog, files)
+            with process_kept(self.job.device), self.files, watchdog:
+                outcome = self._train(trial, watchdog)
         except Hung as hung:
             outcome = str(hung) or f"hung: no step for {duration(watchdog.patience_s)}"
         except BaseException as error:
@@ -148,14 +148,14 @@ class Bench:
         self._samples_read += trial.samples_read
         return outcome
 
-    def _train(self, trial: TrialRun, watchdog: Watchdog, files: FileGuard) -> str:
+    def _train(self, trial: TrialRun, watchdog: Watchdog) -> str:
         if "batch_size" in trial.change and self.job.device.type == "cuda":
             torch.cuda.empty_cache()  # what smaller batches left there would count as used
         set_matmul_precision(trial.change)
         self._saved.set_iterators_aside()
-        with files.paused():
+        with self.files.paused():
             trial.before_training()
-        feed = Feed(self._batches(trial, watchdog, files), self.job.loader)
+        feed = Feed(self._batches(trial, watchdog), self.job.loader)
         with suppress(TrialOver):
             self.job.train(trial.change, feed)
         if not feed.ran_out:
@@ -168,10 +168,10 @@ class Bench:
                 return f"nearly out of memory: under {MEMORY_TO_LEAVE:.0%} was left"
         return OK
 
-    def _batches(self, trial: TrialRun, watchdog: Watchdog, files: FileGuard) -> Iterator[Any]:
+    def _batches(self, trial: TrialRun, watchdog: Watchdog) -> Iterator[Any]:
         batches, schedules = trial.batches(watchdog), self._saved.found(OneCycleLR)
         while True:
-            with files.paused():
+            with self.files.paused():
                 fetched = list(islice(batches, 1))
             if not fetched:
                 return

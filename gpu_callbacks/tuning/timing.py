@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -33,52 +34,50 @@ def wait_for(device: torch.device) -> None:
         torch.get_device_module(device).synchronize()
 
 
-class _CudaStepEnds:
-    """When the GPU finishes each step, by the clock that records fits. Python never waits for the latest steps."""
+class _StepEnds:
+    """Notes when the device finishes each step, and keeps Python from running far ahead of it.
 
-    def __init__(self, device: torch.device, step_ends_s: list[float]) -> None:
-        self._step_ends_s, self._gaps_and_steps_ms = step_ends_s, array("d")
-        self._clock, self._steps_sent = GpuClock(str(device), self._gaps_and_steps_ms), 0
-        self._clock.step_began(is_short=False)
-
-    def step_was_sent(self) -> None:
-        self._clock.step_ended(0.0, 0.0)
-        self._clock.step_began(is_short=False)
-        self._steps_sent += 1
-        self.catch_up(STEPS_AHEAD)
-
-    def catch_up(self, steps_ahead: int = 0) -> None:
-        ends_s, times_ms = self._step_ends_s, self._gaps_and_steps_ms
-        while self._steps_sent - len(ends_s) > steps_ahead:
-            if not times_ms:
-                time.sleep(0)  # lets the thread that pins batches run
-                self._clock.collect()
-                continue
-            gap_ms, step_ms = times_ms.pop(0), times_ms.pop(0)
-            ends_s.append(ends_s[-1] + (gap_ms + step_ms) / 1000 if ends_s else step_ms / 1000)
-
-
-class _OtherStepEnds:
-    """On the CPU's clock. Apple's GPU can hang for good if an event is waited for and then timed (pytorch#162872).
-
-    So Python only waits for the event of the step before, which leaves the device one step to work on meanwhile.
+    On CUDA the times come from the clock that records fits. Apple's GPU can hang for good if an event is waited for
+    and then timed (pytorch#162872), so elsewhere a step's time is read on the CPU, once the step before has finished.
     """
 
     def __init__(self, device: torch.device, step_ends_s: list[float]) -> None:
         self._device, self._step_ends_s, self._began = device, step_ends_s, time.perf_counter()
-        self._event_before: Any = None
+        self._unfinished: deque[Any] = deque()  # an event for each step
+        self._gaps_and_steps_ms = array("d")
+        self._gpu_clock = GpuClock(str(device), self._gaps_and_steps_ms) if device.type == "cuda" else None
+        if self._gpu_clock:
+            self._gpu_clock.step_began(is_short=False)
 
     def step_was_sent(self) -> None:
-        if self._device.type != "cpu":
-            event = torch.get_device_module(self._device).Event()
-            event.record()
-            if self._event_before:
-                self._event_before.synchronize()
-            self._event_before = event
-        self._step_ends_s.append(time.perf_counter() - self._began)
+        if self._gpu_clock:
+            self._gpu_clock.step_ended(0.0, 0.0)
+            self._gpu_clock.step_began(is_short=False)
+            self._wait_until_within(STEPS_AHEAD, torch.cuda.current_stream(self._device))
+            self._read_gpu_clock()
+        else:
+            if self._device.type != "cpu":
+                self._wait_until_within(1)
+            self._step_ends_s.append(time.perf_counter() - self._began)
 
     def catch_up(self) -> None:
         wait_for(self._device)
+        self._read_gpu_clock()
+
+    def _wait_until_within(self, steps: int, *stream: Any) -> None:
+        """It blocks. If it polled, the recording of the first trial would take the wait for work on the CPU."""
+        self._unfinished.append(event := torch.get_device_module(self._device).Event())
+        event.record(*stream)
+        if len(self._unfinished) > steps:
+            self._unfinished.popleft().synchronize()
+
+    def _read_gpu_clock(self) -> None:
+        ends_s, times_ms = self._step_ends_s, self._gaps_and_steps_ms
+        if self._gpu_clock:
+            self._gpu_clock.collect()
+        while times_ms:
+            gap_ms, step_ms = times_ms.pop(0), times_ms.pop(0)
+            ends_s.append(ends_s[-1] + (gap_ms + step_ms) / 1000 if ends_s else step_ms / 1000)
 
 
 class Timing:
@@ -102,19 +101,19 @@ class Timing:
 
     def _timed(self, batches: Iterator[tuple[Any, float]], epoch: Epoch) -> Iterator[Any]:
         wait_for(self._device)
-        watch = (_CudaStepEnds if self._device.type == "cuda" else _OtherStepEnds)(self._device, epoch.step_ends_s)
+        step_ends = _StepEnds(self._device, epoch.step_ends_s)
         began = time.perf_counter()
         for batch, samples in batches:
             yield batch
-            watch.step_was_sent()
+            step_ends.step_was_sent()
             epoch.samples += samples
             self._steps += 1
             if self._steps == 1:
                 self._first_step_s = self._elapsed_s
             if self._must_stop() or (len(self.epochs) == 1 and self._has_an_answer(epoch)):
-                watch.catch_up()
+                step_ends.catch_up()
                 return
-        watch.catch_up()
+        step_ends.catch_up()
         epoch.whole_s = time.perf_counter() - began
 
     @property

@@ -70,7 +70,7 @@ def tune(
         search = Search(bench, allow)
         search.run()
         measured = conclude(bench, search, allow, time.perf_counter() - began)
-    measured.notes.extend(what_was_not_restored([as_given, prepared], bench.appended_files))
+    measured.notes.extend(what_was_not_restored([as_given, prepared], bench.files.appended_files))
 
     loader = _tuned_loader(found.loader, measured.change) if found.was_given_the_loader else None
     tuning = Tuning(**vars(measured), loader=loader, _apply=found.apply if found.can_apply else None)

@@ -4,7 +4,8 @@ A file that existed before the trial is never written, moved or removed, so it i
 The trial writes and reads a stand-in for it, in a temporary folder. A new file is made where it was asked for, since
 compiled code may read it, and is removed after the trial. Lines that are appended to a log stay.
 
-This covers Python's own file functions, `torch.save` and safetensors, on the training thread.
+This covers Python's own file functions, `torch.save` and safetensors. It leaves out the threads that ran before
+`tune` began, which may be writing a real checkpoint.
 """
 
 from __future__ import annotations
@@ -17,10 +18,12 @@ import shutil
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from gpu_callbacks.adapters.patch import Patch
@@ -30,42 +33,46 @@ _LEFT_ALONE = (
     *("logging", "importlib", "filelock", "huggingface_hub.file_download", "huggingface_hub._snapshot_download"),
     *("torch.hub", "torch.utils.cpp_extension", "torch._dynamo.convert_frame", "torch._inductor", "triton"),
 )
+THREAD_PATIENCE_S = 10.0  # a thread that a step started may be saving a checkpoint of several GB
 
 
 class FileGuard:
-    """A context for one trial. The files that it appended to are added to `logs`."""
+    """A context that each trial enters."""
 
-    def __init__(self, logs: set[str]) -> None:
-        self._logs = logs
+    def __init__(self) -> None:
+        self.appended_files: set[str] = set()
+        self._process, self._earlier_threads = os.getpid(), set(threading.enumerate()) - {threading.current_thread()}
+        self._on_this_thread = threading.local()
+
+    def __enter__(self) -> FileGuard:
         self._stand_ins: dict[str, str] = {}  # by the real path, like the next two
         self._new: set[str] = set()
         self._removed_folders: set[str] = set()  # as far as the trial knows
-        self._guarded_thread: int | None = None
-        self._is_paused = False
-
-    def __enter__(self) -> FileGuard:
-        with ExitStack() as stack:
+        with ExitStack() as stack, self.paused():
             self._scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpudiag-tune-"))
             stack.callback(self._remove_what_is_new)
             for owner, name, handler in self._functions():
                 if hasattr(owner, name):
                     stack.enter_context(Patch(owner, name, partial(self._call, handler), decorate=staticmethod))
+            stack.callback(_wait_for_new_threads, set(threading.enumerate()))
             self._exit = stack.pop_all()
-        self._guarded_thread = threading.get_ident()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._guarded_thread = None
         self._exit.close()
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        """For loading. A dataset may fill a cache on disk, as it does in workers, where no guard reaches."""
-        was_paused, self._is_paused = self._is_paused, True
+    def paused(self, is_paused: bool = True) -> Iterator[None]:
+        """On this thread, as for loading: a dataset may fill a cache on disk, as it does in workers."""
+        was_paused, self._on_this_thread.is_paused = self._is_paused, is_paused
         try:
             yield
         finally:
-            self._is_paused = was_paused
+            self._on_this_thread.is_paused = was_paused
+
+    @property
+    def _is_paused(self) -> bool:
+        return getattr(self._on_this_thread, "is_paused", False)
 
     def _functions(self) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
         old_pathlib = getattr(pathlib, "_normal_accessor", None)  # Python 3.10's holds the original functions
@@ -81,10 +88,12 @@ class FileGuard:
             yield from ((owner, name, self._link) for name in ("symlink", "link"))
             yield owner, "mkdir", self._make_folder
         yield sys.modules["torch.serialization"], "_open_zipfile_writer", self._write
-        yield sys.modules.get("safetensors.torch"), "serialize_file", self._write_tensors
+        with suppress(ImportError):  # imported now, since a step may import it only when it saves
+            yield import_module("safetensors.torch"), "serialize_file", self._write_tensors
 
     def _call(self, handler: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
-        if self._is_paused or threading.get_ident() != self._guarded_thread or _caller_is_left_alone():
+        is_the_trials = os.getpid() == self._process and threading.current_thread() not in self._earlier_threads
+        if self._is_paused or not is_the_trials or _caller_is_left_alone():
             return original(*args, **named)
         with self.paused():
             return handler(original, *args, **named)
@@ -92,15 +101,20 @@ class FileGuard:
     # Each of these takes the original function, and its arguments
 
     def _open(self, original: Any, file: Any, mode: str = "r", *args: Any, **named: Any) -> Any:
+        if named.get("opener"):  # as in `tempfile`: the opener chooses the file, and calls `os.open`
+            with self.paused(False):
+                return original(file, mode, *args, **named)
         if "a" in mode:
             file = self._to_append(file)
         elif set(mode) & set("wx+"):
             file = self._to_write(file, keeps_contents="w" not in mode)
-        return original(self._to_read(file), mode, *args, **named)
+        else:
+            file = self._to_read(file)
+        return original(file, mode, *args, **named)
 
     def _open_descriptor(self, original: Any, path: Any, flags: int, *args: Any, **named: Any) -> Any:
-        if flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND and named.get("dir_fd") is None:
-            path = self._to_write(path, keeps_contents=not flags & os.O_TRUNC)
+        if flags & (os.O_WRONLY | os.O_RDWR) and named.get("dir_fd") is None:
+            path = self._to_append(path) if flags & os.O_APPEND else self._to_write(path, not flags & os.O_TRUNC)
         return original(path, flags, *args, **named)
 
     def _write(self, original: Any, path: Any, *args: Any, keeps_contents: bool = False) -> Any:
@@ -117,6 +131,8 @@ class FileGuard:
         if self._is_the_users(source):
             if os.path.isfile(source):
                 shutil.copyfile(self._to_read(source), self._to_write(dst))
+            else:
+                self._removed_folders.add(source)
             return
         target = self._stand_in(_entry(dst)) if self._is_the_users(_entry(dst)) else _entry(dst)
         if not os.path.lexists(source):
@@ -161,8 +177,8 @@ class FileGuard:
     def _to_append(self, file: Any) -> Any:
         path = _real_path(file)
         if path and path not in self._new and path not in self._stand_ins and not path.startswith("/dev/"):
-            self._logs.add(path)
-        return file
+            self.appended_files.add(path)
+        return self._to_read(file)
 
     def _to_read(self, file: Any) -> Any:
         return self._stand_ins.get(_real_path(file), file) if self._stand_ins else file
@@ -178,6 +194,13 @@ class FileGuard:
         for path in sorted(self._new, reverse=True):  # a folder comes after what it holds
             with suppress(OSError):  # it has been moved, or the folder holds a log
                 os.rmdir(path) if os.path.isdir(path) and not os.path.islink(path) else os.remove(path)
+
+
+def _wait_for_new_threads(earlier: set[threading.Thread]) -> None:
+    deadline = time.monotonic() + THREAD_PATIENCE_S
+    for thread in set(threading.enumerate()) - earlier:
+        if not thread.daemon and not thread.name.startswith("ThreadPoolExecutor"):  # a pool's threads never end
+            thread.join(max(0.0, deadline - time.monotonic()))
 
 
 def _real_path(file: Any) -> str:
