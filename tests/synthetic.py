@@ -1,5 +1,7 @@
 """Small runs written down by hand, for tests of the rules."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gpu_callbacks.model.facts import Cuda, Fit, Gpu, Loader, Machine, Model, Site
@@ -60,10 +62,31 @@ def steady_run(
         "cuda": Cuda(device_count=1),
         "model": Model(1000, "float32", 100.0, reduced_precision=True),
         "loaders": {"train": loader},
-        "sites": list(sites)
-        or [Site(activity="launch", seconds=ends[-1] / 10), Site(activity="sync", seconds=ends[-1])],
     }
-    return RunData([Fit(**{**defaults, **facts})], table(STEP_COLUMNS, rows), table(SAMPLE_COLUMNS, readings))
+    steps_table = table(STEP_COLUMNS, rows)
+    sites = list(sites) or [Site(activity="launch", seconds=ends[-1] / 10), Site(activity="sync", seconds=ends[-1])]
+    defaults["sites"] = sampled_throughout(sites, steps_table)
+    return RunData([Fit(**{**defaults, **facts})], steps_table, table(SAMPLE_COLUMNS, readings))
+
+
+def sampled_throughout(sites, steps):
+    """As from a real sampler: every phase has samples, and no more of them than it lasted."""
+    sites = list(sites)
+    for stage, rows in steps.groupby("stage"):
+        for phase, column in (("fetch", "data_ms"), ("between", "other_ms"), ("step", "host_ms")):
+            measured_s = float(rows[column].sum()) / 1000
+            sampled_s = sum(site.seconds for site in sites if (site.stage, site.phase) == (stage, phase))
+            if measured_s and not sampled_s:
+                fetching = "workers" if rows.num_workers.max() else "dataset"
+                sites.append(Site(stage, phase, fetching if phase == "fetch" else "unknown", seconds=measured_s))
+            elif sampled_s > measured_s > 0:
+                sites = [
+                    replace(site, seconds=site.seconds * measured_s / sampled_s)
+                    if (site.stage, site.phase) == (stage, phase)
+                    else site
+                    for site in sites
+                ]
+    return sites
 
 
 def report_of(**settings):

@@ -22,8 +22,6 @@ from gpu_callbacks.model.tables import RunData
 
 WORTH_A_NOTE = 1.1  # a plan that gains this much is shown even in a healthy report
 BUSY_THREADS_PCT = 20  # other Python threads that compute this much slow the training thread down
-_MODEL_IS_OFF = "Our model of this fit does not match its measured time, so no gain is predicted"
-_LIGHT_HAS_NO_GAINS = "A light fit names no line and predicts no gain. Run without light mode for those"
 
 
 @dataclass(frozen=True)
@@ -41,9 +39,10 @@ def diagnose(run: RunData, number: int | None = None) -> Diagnosis:
     plan, not_checked = outcome.plan, outcome.not_checked
     findings = in_order([_with_gains(fit, offer) for offer in outcome.reported], plan)
     steps = [PlanStep(name, round(gain(fit.workload, plan.offers[: at + 1]), 2)) for at, name in enumerate(plan.ids)]
-    if reason := _why_no_gains(fit, plan):
+    has_gains = steps or any(one.speedup for one in findings)
+    if (has_gains or fit.why_stacks_are_off) and fit.why_no_gains:
         findings, steps = [replace(one, speedup=None, speedup_limit=None) for one in findings], []
-        not_checked.append(NotChecked("gpudiag", reason))
+        not_checked.append(NotChecked("gpudiag", fit.why_no_gains))
     leading = next((one.id for one in findings if can_be_the_verdict(one, plan)), None)
     verdict, summary = (leading, "") if leading else without_findings(fit, not_checked, ignored)
     rates = [rank.samples_per_s for rank in (fit, *fit.other_ranks)]
@@ -127,7 +126,9 @@ def _gpu_is_the_limit(fit: Evidence, plan: Plan) -> bool:
         return False
     if fit.training_util_pct >= BUSY_PCT:
         return True
-    return bool(plan.offers) and fit.model_matches and fit.workload.after(*fixes_of(plan.offers)).busy_pct() >= BUSY_PCT
+    if not plan.offers or fit.why_no_gains:
+        return False
+    return fit.workload.after(*fixes_of(plan.offers)).busy_pct() >= BUSY_PCT
 
 
 def _failed_measurements(fit: Evidence, not_checked: list[NotChecked]) -> list[NotChecked]:
@@ -136,12 +137,6 @@ def _failed_measurements(fit: Evidence, not_checked: list[NotChecked]) -> list[N
         text if part in ("NVML", "ranks") else f"{part} failed: {text}" for part, text in fit.facts.faults.items()
     ]
     return [NotChecked("gpudiag", fault) for fault in faults if fault not in {one.reason for one in not_checked}]
-
-
-def _why_no_gains(fit: Evidence, plan: Plan) -> str | None:
-    if fit.facts.light:
-        return _LIGHT_HAS_NO_GAINS
-    return _MODEL_IS_OFF if plan.offers and not fit.model_matches else None
 
 
 def _with_gains(fit: Evidence, offer: Offer) -> Finding:

@@ -16,8 +16,6 @@ from gpu_callbacks.analysis.timeline import Timeline
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.tables import RunData
 
-MODEL_TOLERANCE = 0.1  # of the measured time
-
 
 class Flaw(NamedTuple):
     """Something wrong with how a fit was recorded."""
@@ -74,12 +72,18 @@ class Evidence(Timeline):
         """What to do about idle time that has no cause in the ledger."""
         return "With PyTorch, GPUDiag() or gpudiag run train.py sees the steps, and names the cause and the line"
 
+    @cached_property
+    def why_no_gains(self) -> str | None:
+        """A sentence, if the ledger is too unsure to predict from."""
+        return None
+
+    @cached_property
     def uncorrected_ledger(self) -> Ledger:
         return Ledger()
 
     @cached_property
     def ledger(self) -> Ledger:
-        ledger = self.uncorrected_ledger()
+        ledger = self.uncorrected_ledger
         for correct in self.corrections:
             ledger = correct(ledger, self)
         return ledger
@@ -104,13 +108,6 @@ class Evidence(Timeline):
             return self.steady_util_pct
         training_s = float(self.rows.seconds.sum())
         return min(100.0, self.steady_util_pct * training_s / max(training_s - self.one_off_s, training_s / 2))
-
-    @property
-    def model_matches(self) -> bool:
-        """Steps that were still queued when the fit ended may have run past its end."""
-        steps_end_s = self.startup_s + float(self.rows.seconds.sum())
-        measured_s = steps_end_s + self.tail_s if self.is_exact else max(self.wall_s or 0, steps_end_s)
-        return abs(self.workload.wall_s() - measured_s) <= MODEL_TOLERANCE * measured_s
 
     @cached_property
     def siblings(self) -> list[Evidence]:

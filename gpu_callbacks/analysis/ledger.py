@@ -41,6 +41,12 @@ class Entry:
         return self.site.phase
 
     @property
+    def is_inferred(self) -> bool:
+        """Whether its idle time is only a share of NVML's total. Else events, an empty queue or a trace showed it."""
+        was_seen = self.site.gpu_busy is False or self.site.idle_s is not None or self.cause is Activity.COPY
+        return self.phase == "step" and not was_seen
+
+    @property
     def is_looped_operation(self) -> bool:
         """Whether it is a tensor operation in a Python loop over data."""
         return self.cause is Activity.HOST_CODE and self.in_data_loop and is_operation(self.site)

@@ -46,7 +46,7 @@ def ledger_from_samples(fit: Timeline) -> Ledger:
 
 def _phase(fit: Timeline, calls: SampledCalls, stage: str, phase: str, seconds: float, per_epoch: bool) -> list[Entry]:
     """The sites of one phase, scaled to its measured length."""
-    sites = [site for site in fit.sites_after_startup if (site.stage, _phase_in_the_table(site)) == (stage, phase)]
+    sites = [site for site in fit.sites_after_startup if (site.stage, phase_in_the_table(site)) == (stage, phase)]
     entries = [calls.entry(site, per_epoch) for site in sites if site.between_epochs in (None, per_epoch)]
     scale = min(seconds / host_s(entries), MOST_SCALING) if host_s(entries) else 0.0
     entries = [one.part(scale) for one in entries]
@@ -55,7 +55,7 @@ def _phase(fit: Timeline, calls: SampledCalls, stage: str, phase: str, seconds: 
     return [one for one in (*entries, unsampled) if one.host_s > ROUNDING_S]
 
 
-def _phase_in_the_table(site: Site) -> str:
+def phase_in_the_table(site: Site) -> str:
     """Workers are stopped in a fetch that gives no batch, which the table counts as time between steps.
 
     accelerate's loader fetches one batch ahead, and so stops them in the fetch of its last batch.

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from gpu_callbacks.analysis.activity import LAUNCHING, Activity
 from gpu_callbacks.analysis.corrections import OF_ANY_LEDGER, OF_SAMPLING
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.ledger import Ledger
 from gpu_callbacks.analysis.sources.attribution import ledger_from_samples
+from gpu_callbacks.analysis.sources.cross_checks import disagreement
 from gpu_callbacks.analysis.timeline import ENOUGH_S, ENOUGH_STEPS
 from gpu_callbacks.model.units import count, duration
 
@@ -16,8 +19,14 @@ class LiveFit(Evidence):
     launching_causes = (*LAUNCHING, Activity.UNKNOWN)  # within a step, what samples miss is mostly launching
     sampling_error = 0.5
 
+    @cached_property
     def uncorrected_ledger(self) -> Ledger:
         return ledger_from_samples(self)
+
+    @cached_property
+    def why_no_gains(self) -> str | None:
+        reason = disagreement(self, self.uncorrected_ledger)
+        return reason and f"{reason}, so no gain is predicted"
 
     @property
     def why_no_steps(self) -> str | None:
@@ -52,6 +61,7 @@ class LiveFit(Evidence):
 
 class LightFit(LiveFit):
     why_stacks_are_off = "a light fit takes no stack samples"
+    why_no_gains = "A light fit names no line and predicts no gain. Run without light mode for those"
 
     @property
     def how_to_see_more(self) -> str:

@@ -48,6 +48,7 @@ class TracedFit(Evidence):
     def _trace(self) -> Trace:
         return self.facts.trace or Trace()
 
+    @cached_property
     def uncorrected_ledger(self) -> Ledger:
         sites, loops = self.sites_after_startup, Loops(self.facts.sites)
         fetches_were_seen = any(site.phase == "fetch" for site in self.facts.sites)
