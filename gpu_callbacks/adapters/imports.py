@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from gpu_callbacks.adapters.patch import Patch
+
 
 class ImportWatch:
     """Calls `on_import` whenever one of these modules has been imported, and at the start if any is there."""
@@ -35,12 +37,10 @@ class ImportWatch:
         return spec
 
     def _follow(self, loader: Any, name: str) -> None:
-        execute = loader.exec_module
-
-        def execute_and_tell(module: ModuleType) -> None:
-            vars(loader).pop("exec_module", None)
+        def execute_and_tell(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+            patch.undo()
             execute(module)
             if module.__name__ == name and self in sys.meta_path:
                 self._on_import()
 
-        loader.exec_module = execute_and_tell
+        patch = Patch(loader, "exec_module", execute_and_tell)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from gpu_callbacks.adapters.callback import GPUDiag
 from gpu_callbacks.adapters.exits import keep_dying_of_ctrl_c, uncaught_error
 from gpu_callbacks.adapters.imports import ImportWatch
-from gpu_callbacks.adapters.loops.loop import LoopAdapter
+from gpu_callbacks.adapters.loops.adapter import LoopAdapter
 from gpu_callbacks.live.launch import Launch, Note, wait_for_reporter
 
 _kept_alive: list[GPUDiag] = []
@@ -27,7 +27,7 @@ def watch_this_process() -> None:
         diag = GPUDiag(log=False)
         diag._settings = diag._settings._replace(on_cpu=launch.on_cpu, light=launch.light, on_stderr=True)
         diag._start_afresh()
-        diag._adapter(LoopAdapter).untracked.listen(in_block=False)
+        diag._adapter(LoopAdapter).listen(ends_with_block=False)
         _kept_alive.append(diag)
 
     launch.note(Note.PYTHON)

@@ -4,25 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from gpu_callbacks.adapters.uncompiled import uncompiled
+
+if TYPE_CHECKING:
+    from gpu_callbacks.adapters.loops.watcher import Watcher
 
 # Python looks these up on the class, so a stand-in's class must have exactly those that its original has.
 _SPECIAL_METHODS = (
     *("__len__", "__length_hint__", "__getitem__", "__setitem__", "__delitem__", "__contains__", "__reversed__"),
     *("__add__", "__call__", "__enter__", "__exit__"),
 )
-
-
-class Watcher(Protocol):
-    """Runs `iter` and `next` for one stand-in."""
-
-    def iterate(self, original: Any) -> tuple[Any, Watcher]:
-        """Gives `iter(original)`, and the watcher of that."""
-
-    def fetch(self, iterator: Any) -> Any:
-        """Gives `next(iterator)`."""
 
 
 def stand_in(original: Any, watcher: Watcher) -> Any:

@@ -82,6 +82,11 @@ class Monitor:
             history.make_latest_results()
         atexit.register(self.finish)
 
+    @property
+    def is_in_this_process(self) -> bool:
+        """False in a forked child, which inherits a copy."""
+        return os.getpid() == self._pid
+
     def facts(self) -> Fit:
         return self._instruments.facts()
 
@@ -276,7 +281,7 @@ class Monitor:
 
     def _end_recording(self, error: BaseException | None) -> bool:
         """False if another has, or if the fit is not this process's."""
-        if os.getpid() != self._pid or not self._finishing.acquire(blocking=False):
+        if not self.is_in_this_process or not self._finishing.acquire(blocking=False):
             return False
         while self.cleanups:
             with contained(self.fit.faults, "cleaning up"):

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from gpu_callbacks.adapters.base import STEPS, Adapter, guarded
+from gpu_callbacks.adapters.callers import callers, module_of
 from gpu_callbacks.adapters.patch import Patch
 
 if TYPE_CHECKING:
@@ -199,10 +200,7 @@ def _is_a(value: object, *class_names: str) -> bool:
 
 def _fit_frame() -> FrameType | None:
     """The frame that sent this event, if `fit` did: `validate` and `get_preds` send `before_fit` too."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not (
-        frame.f_globals.get("__name__") == "fastai.learner"
-        and frame.f_code.co_name in ("_with_events", "__enter__", "__exit__")
-    ):
-        frame = frame.f_back
-    return frame if frame and frame.f_code.co_name == "_with_events" else None
+    for frame in callers():
+        if module_of(frame) == "fastai.learner" and frame.f_code.co_name in ("_with_events", "__enter__", "__exit__"):
+            return frame if frame.f_code.co_name == "_with_events" else None
+    return None

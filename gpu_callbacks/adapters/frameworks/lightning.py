@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from math import inf
@@ -10,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from gpu_callbacks.adapters.base import LOG_AT_MOST_EVERY_S, STEPS, Adapter, guarded
+from gpu_callbacks.adapters.callers import callers, module_of
 from gpu_callbacks.adapters.patch import Patch
 from gpu_callbacks.model.errors import CPUFallbackError
 
@@ -174,12 +174,8 @@ def chose_accelerator() -> bool | None:
 
 
 def _trainer_frame(function: str) -> FrameType | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not (
-        frame.f_code.co_name == function and frame.f_globals.get("__name__", "").endswith(".trainer.trainer")
-    ):
-        frame = frame.f_back
-    return frame
+    in_trainer = (frame for frame in callers() if module_of(frame).endswith(".trainer.trainer"))
+    return next((frame for frame in in_trainer if frame.f_code.co_name == function), None)
 
 
 def _preceded_by(hook: Callable[..., None], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from gpu_callbacks.adapters.base import LOG_AT_MOST_EVERY_S, STEPS, Adapter, guarded
+from gpu_callbacks.adapters.callers import callers
 from gpu_callbacks.adapters.patch import Patch
 
 if TYPE_CHECKING:
@@ -236,12 +236,10 @@ class TransformersAdapter(Adapter):
 
 def _training_frame() -> FrameType:
     """The trainer's method that has called its callbacks. No hook is given the trainer."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not hasattr(frame.f_locals.get("self"), "get_batch_samples"):
-        frame = frame.f_back
-    if frame is None:
-        raise RuntimeError("this is no Trainer of transformers 4.46 or newer. Use: with GPUDiag(): trainer.train()")
-    return frame
+    for frame in callers():
+        if hasattr(frame.f_locals.get("self"), "get_batch_samples"):
+            return frame
+    raise RuntimeError("this is no Trainer of transformers 4.46 or newer. Use: with GPUDiag(): trainer.train()")
 
 
 def _device_of(trainer: Any) -> str:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from gpu_callbacks.adapters.base import Adapter
+from gpu_callbacks.adapters.callers import module_of, user_frame
 from gpu_callbacks.adapters.loops import hooks
-from gpu_callbacks.adapters.loops.passes import user_frame
 from gpu_callbacks.model.containment import log
 from gpu_callbacks.model.packages import package_of
 
@@ -39,7 +39,7 @@ class UnsupportedAdapter(Adapter):
         if self._has_told or hooks.is_listening():  # then the training is recorded anyway
             return
         self._has_told = True
-        package = package_of(str(user_frame(("gpu_callbacks.",)).f_globals.get("__name__")))
+        package = package_of(module_of(user_frame(("gpu_callbacks.",))))
         name, advice = _KNOWN.get(package, (package, _ANY_BACKEND))
         log(f"it records nothing as a callback of {name}. {advice}")
 

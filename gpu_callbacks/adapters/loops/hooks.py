@@ -4,37 +4,25 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from gpu_callbacks.adapters.imports import ImportWatch
 from gpu_callbacks.adapters.patch import Patch
 from gpu_callbacks.adapters.uncompiled import COMPILER, compiler_is_imported, hide_from_compiler, without_compiler
 from gpu_callbacks.model.containment import contained
 
+if TYPE_CHECKING:
+    from gpu_callbacks.adapters.loops.adapter import LoopAdapter
 
-class Listener(Protocol):
-    def iterate(self, loader: Any, make_iterator: Callable[[], Any]) -> Any: ...
-
-    def backward_began(self, losses: Any) -> None: ...
-
-    def backward_ended(self) -> None: ...
-
-    def optimizer_stepped(self, optimizer: Any) -> None: ...
-
-    def process_group_ends(self) -> None: ...
-
-    def framework_fit(self, package: str, owner: Any, arguments: list[Any]) -> AbstractContextManager[None]: ...
-
-
-_listeners: list[Listener] = []  # only the latest is told
+_listeners: list[LoopAdapter] = []  # only the latest is told
 _undo: dict[tuple[str, str], Callable[[], None]] = {}  # of the hooks that are in place, by module and name
 _has_seen_compiler = False
 _faults: dict[str, str] = {}
 
 
-def listen(listener: Listener) -> None:
+def listen(listener: LoopAdapter) -> None:
     _listeners.append(listener)
     if len(_listeners) == 1:
         _imports.start()
@@ -44,7 +32,7 @@ def is_listening() -> bool:
     return bool(_listeners)
 
 
-def stop_listening(listener: Listener) -> None:
+def stop_listening(listener: LoopAdapter) -> None:
     if listener in _listeners:
         _listeners.remove(listener)
     if not _listeners:
@@ -86,7 +74,7 @@ def _patch(module: str, path: str, wrapper: Callable[..., Any]) -> Patch:
     return Patch(_find(module, owner), name, wrapper, decorate=without_compiler)
 
 
-def _listener() -> Listener | None:
+def _listener() -> LoopAdapter | None:
     return _listeners[-1] if _listeners else None
 
 
