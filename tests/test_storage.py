@@ -6,6 +6,8 @@ import os
 import shutil
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.facts import Fit, Line, Site
 from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
 from gpu_callbacks.readers.load import read
+from gpu_callbacks.storage.files import locked
 from gpu_callbacks.storage.write import open_writer, write_csv, write_folder
 
 FOUR_FILES = ["epochs.csv", "run.json", "samples.csv", "steps.csv"]
@@ -123,6 +126,57 @@ def test_two_processes_share_one_path(tmp_path):
         assert all(fit.finished and not fit.faults for fit in loaded.fits)
         assert sorted(loaded.rows(fit)[0].data_ms.tolist() for fit in loaded.fits) == expected
     assert sorted(os.listdir(tmp_path / "run")) == FOUR_FILES
+
+
+@contextmanager
+def lock_held_on(path):
+    with steps_file(path).open("r+b") as file, locked(file):
+        yield file
+
+
+@either_form
+def test_a_running_fit_does_not_wait_for_a_held_lock_and_loses_no_row_to_it(tmp_path, name, monkeypatch):
+    run, path = make_run(), tmp_path / name
+    writer = open_writer(path)
+    writer.append(piece(run, 0, 3))
+    with lock_held_on(path), monkeypatch.context() as patch:
+        before = contents(path)
+        patch.setattr(time, "sleep", lambda seconds: pytest.fail("it waited"))
+        writer.append(piece(run, 3, 6))
+        writer.append(piece(run, 6, 9))
+        assert contents(path) == before
+    writer.append(piece(run, 9))
+    assert_same_rows(read(path).steps, run.steps)
+
+
+@either_form
+def test_a_fit_that_ends_under_a_held_lock_names_the_lock_and_can_be_saved_elsewhere(tmp_path, name, faults):
+    from fits import fit, quiet
+
+    open_writer(path := tmp_path / name).append(make_run())
+    with lock_held_on(path):
+        fit("loop", tmp_path, diag := quiet(out=path))
+    assert f"another process holds the lock on {steps_file(path)}" in str(diag.report)
+    assert len(read(path).fits) == 1 and len(read(diag.save(tmp_path / "other")).steps) == len(diag.steps) > 0
+
+
+@pytest.mark.parametrize("writes_for_s", [0, 60])
+def test_a_save_waits_for_the_lock_only_while_its_holder_writes(tmp_path, writes_for_s, monkeypatch):
+    clock = [0.0]
+
+    def sleep(seconds):
+        clock[0] += seconds
+        if clock[0] < writes_for_s:
+            os.write(file.fileno(), b"\n")
+
+    write_folder(make_run(), tmp_path)
+    with lock_held_on(tmp_path) as file, monkeypatch.context() as patch:
+        file.seek(0, os.SEEK_END)
+        patch.setattr(time, "monotonic", lambda: clock[0])
+        patch.setattr(time, "sleep", sleep)
+        with pytest.raises(TimeoutError, match="holds the lock"):
+            write_folder(make_run(started=2e9), tmp_path)
+    assert clock[0] == pytest.approx(writes_for_s + 5, abs=0.2)
 
 
 def test_saving_adds_only_what_the_folder_lacks(tmp_path):

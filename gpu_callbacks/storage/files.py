@@ -20,11 +20,17 @@ from gpu_callbacks.model.errors import InputError
 T = TypeVar("T")
 
 CACHED_FILES = 16
+LOCK_PATIENCE_S = 5.0  # a writer holds the lock for milliseconds, or for seconds if it meets a long run or a busy disk
+LOCK_POLL_S = 0.05  # as filelock polls
 _ARCHIVES = {
     b"PK\x03\x04": "a workbook or a zip archive: save the sheet as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "a workbook: save the sheet as CSV",
     b"\x1f\x8b": "compressed: unpack it first",
 }
+
+
+class LockHeldError(TimeoutError):
+    """Nothing was written, so the same write may be tried again."""
 
 
 def is_flat(out: Path) -> bool:
@@ -112,13 +118,32 @@ def sync(file: BinaryIO) -> None:
 
 
 @contextmanager
-def locked(file: BinaryIO) -> Iterator[None]:
+def locked(file: BinaryIO, patience_s: float = LOCK_PATIENCE_S) -> Iterator[None]:
     """Lock the data file itself: a separate lock file would be left behind, or unseen from another machine."""
-    held = False
-    with suppress(OSError):  # Some clusters' file systems have no locks. One writer is still safe there.
-        held = lock_descriptor(file.fileno())
+    has_locks = _wait_for_the_lock(file, patience_s)
     try:
         yield
     finally:
-        if held and not file.closed:
+        if has_locks and not file.closed:
             unlock_descriptor(file.fileno())  # Closing is not enough if a loader's worker was forked meanwhile.
+
+
+def _wait_for_the_lock(file: BinaryIO, patience_s: float) -> bool:
+    """The patience starts again whenever the file grows, since its holder is then at work.
+
+    Returns False on a file system that has no locks, as on some clusters. One writer is still safe there.
+    """
+    size, deadline = None, 0.0
+    while True:
+        try:
+            if lock_descriptor(file.fileno(), blocking=False):
+                return True
+        except OSError:
+            return False
+        if size != (size := os.fstat(file.fileno()).st_size):
+            deadline = time.monotonic() + patience_s
+        if time.monotonic() >= deadline:
+            raise LockHeldError(
+                f"another process holds the lock on {file.name}: end or resume it, or write to another path"
+            )
+        time.sleep(LOCK_POLL_S)

@@ -34,13 +34,13 @@ class FlatWriter:
         self._prepared = False
         self._number: int | None = None
 
-    def append(self, part: Part, *, last: bool = False) -> None:
+    def append(self, part: Part, patience_s: float, *, last: bool = False) -> None:
         if not self._prepared:
             refuse_part_of_a_folder(self._table.path)
             self._table.path.parent.mkdir(parents=True, exist_ok=True)
-            _add_missing_columns(self._table.path)
+            _add_missing_columns(self._table.path, patience_s)
             self._prepared = True
-        with self._table.open(create=True) as file, locked(file):
+        with self._table.open(create=True) as file, locked(file, patience_s):
             self._table.catch_up()
             for fit in part.fits:
                 if rows := self._ranks[fit.rank].take(fit, *part.arrays(fit), last=last or fit.ended):
@@ -103,10 +103,10 @@ def _one_after_the_other(first: Arrays, second: Arrays) -> Arrays:
     return {name: np.concatenate([column, second[name]]) for name, column in first.items()}
 
 
-def _add_missing_columns(path: Path) -> None:
+def _add_missing_columns(path: Path, patience_s: float) -> None:
     """Release 0.1 wrote the columns of the steps alone. Its rows get empty cells for the others."""
     old = GrowingTable(Path(os.path.realpath(path)), STEP_COLUMNS)
-    with old.open(create=True) as file, locked(file):
+    with old.open(create=True) as file, locked(file, patience_s):
         replaced_meanwhile = not os.path.samestat(os.fstat(file.fileno()), old.path.stat())
         if replaced_meanwhile or not old.starts_with_its_header():
             return

@@ -16,7 +16,7 @@ from gpu_callbacks.model.epochs import EpochTally
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.tables import EPOCH_COLUMNS, SAMPLE_COLUMNS, STEP_COLUMNS, RunData
 from gpu_callbacks.storage.facts import FactsSchedule
-from gpu_callbacks.storage.files import locked, refusal
+from gpu_callbacks.storage.files import LOCK_PATIENCE_S, locked, refusal
 from gpu_callbacks.storage.growing import GrowingTable, Part
 from gpu_callbacks.storage.manifest import EPOCHS, MANIFEST, SAMPLES, STEPS, FitAndRank, Manifest
 
@@ -49,9 +49,9 @@ class FolderWriter:
         self._schedules: defaultdict[FitAndRank, FactsSchedule] = defaultdict(FactsSchedule)
         self._number: int | None = None
 
-    def append(self, part: Part) -> None:
+    def append(self, part: Part, patience_s: float) -> None:
         """Store the facts and the new rows of this writer's one fit."""
-        with self._opened() as manifest:
+        with self._opened(patience_s) as manifest:
             if self._number is None:
                 # A `save` may have come before the first append.
                 saved = [key for fit in part.fits for key in _stored_as(fit, None, manifest)]
@@ -61,7 +61,7 @@ class FolderWriter:
 
     def save(self, data: RunData) -> None:
         """Store what the folder lacks of these fits."""
-        with self._opened() as manifest:
+        with self._opened(LOCK_PATIENCE_S) as manifest:
             free = self._next_number(manifest)
             placed: list[_Placed] = []
             for own_number in data.numbers:
@@ -73,14 +73,14 @@ class FolderWriter:
             self._store(placed, data, manifest)
 
     @contextmanager
-    def _opened(self) -> Iterator[Manifest]:
+    def _opened(self, patience_s: float) -> Iterator[Manifest]:
         """The tables are open, locked and caught up with other writers. The lock on the steps stands for all."""
         first_visit = self._number is None
         if first_visit:
             self._make_folder()
         with ExitStack() as stack:
             steps_file = stack.enter_context(self._steps.open(create=not self._manifest_path.exists()))
-            stack.enter_context(locked(steps_file))
+            stack.enter_context(locked(steps_file, patience_s))
             is_new = first_visit and not self._manifest_path.exists()
             manifest = Manifest() if is_new else Manifest.read(self._manifest_path)
             stack.enter_context(self._samples.open(create=is_new))

@@ -3,27 +3,48 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from pathlib import Path
 
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.storage.details import written_by_out
-from gpu_callbacks.storage.files import is_flat, open_text, refusal
+from gpu_callbacks.storage.files import LOCK_PATIENCE_S, LockHeldError, is_flat, open_text, refusal
 from gpu_callbacks.storage.flat import FlatWriter, replace_flat
 from gpu_callbacks.storage.flat_reader import flat_layout, read_flat
 from gpu_callbacks.storage.folder import FolderWriter
+from gpu_callbacks.storage.growing import Part
 from gpu_callbacks.storage.manifest import refuse_part_of_a_folder
 from gpu_callbacks.storage.sheet import open_sheet
 
 
-def open_writer(path: Path) -> FlatWriter | FolderWriter:
-    """A writer for one fit, which it gives the next free number. No file is touched before the first `append`.
+class FitWriter:
+    """Writes one fit as it runs, under the next free number. No file is touched before the first `append`."""
 
-    Once `append` has raised OSError or InputError, do not call it again.
-    """
-    target = _expanded(path).absolute()  # Training code may change the working directory.
-    return FlatWriter(target) if is_flat(target) else FolderWriter(target)
+    def __init__(self, path: Path) -> None:
+        target = _expanded(path).absolute()  # Training code may change the working directory.
+        self._writer = FlatWriter(target) if is_flat(target) else FolderWriter(target)
+        self._unwritten: deque[Part] = deque()
+
+    def append(self, part: Part) -> None:
+        """While another process holds the lock, rows are kept for the next call. Only an ended fit waits for the lock.
+
+        Once this has raised OSError or InputError, do not call it again.
+        """
+        has_ended = any(fit.ended for fit in part.fits)
+        self._unwritten.append(part)
+        try:
+            while self._unwritten:
+                self._writer.append(self._unwritten[0], LOCK_PATIENCE_S if has_ended else 0)
+                self._unwritten.popleft()
+        except LockHeldError:
+            if has_ended:
+                raise
+
+
+def open_writer(path: Path) -> FitWriter:
+    return FitWriter(path)
 
 
 def write_folder(data: RunData, folder: Path) -> Path:
@@ -63,7 +84,7 @@ def _add_missing_fits(data: RunData, path: Path) -> None:
         ranks = data.ranks(number)
         # The writer of a running fit will add the rest. One that ended unfinished in the file is added whole.
         if _identity(data, ranks[0]) not in (ended if ranks[0].ended else begun):
-            FlatWriter(path).append(RunData(ranks, data.steps, data.samples), last=True)
+            FlatWriter(path).append(RunData(ranks, data.steps, data.samples), LOCK_PATIENCE_S, last=True)
 
 
 def _identity(data: RunData, fit: Fit) -> tuple[object, ...]:
