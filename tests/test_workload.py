@@ -39,7 +39,7 @@ def test_the_model_takes_as_long_as_the_simulation(before_s, after_s, gpu_s, wai
     stage = Stage(
         steps=STEPS,
         gpu_s=gpu_s,
-        host={"before": Work(idle_s=before_s), "after": Work(hidden_s=after_s)},
+        host={"before": Work(idle_s=before_s), "after": Work(overlapped_s=after_s)},
         serial=frozenset({"before"} if waits else ()),
         workers=Workers(workers, 4 * batch_s, 0.0) if workers else None,
     )

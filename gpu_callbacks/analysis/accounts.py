@@ -10,7 +10,7 @@ from gpu_callbacks.analysis.timeline import STAGES
 from gpu_callbacks.model.facts import Site
 from gpu_callbacks.model.report import TIME_PARTS, IdleLine
 
-MOST_IDLE_LINES = 10
+MOST_IDLE_LINES = 10  # a screenful; the rest are in the stored sites
 _OWN_PARTS = {Activity.CALLBACK: "callbacks", Activity.CHECKPOINT: "checkpoint"}
 
 

@@ -13,7 +13,7 @@ from gpu_callbacks.analysis.rules.memory import why_memory_ran_out
 from gpu_callbacks.model.ids import FINDING_IDS, matches
 from gpu_callbacks.model.report import NotChecked
 
-MOST_RANKS_NAMED = 8
+MOST_RANKS_NAMED = 8  # to keep the message to one line
 # Not read-backs or validation: in those, a rank that is on time waits for the slow one.
 _MAY_SLOW_A_RANK = [
     name

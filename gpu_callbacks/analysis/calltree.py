@@ -36,7 +36,7 @@ def function_of(line: Line) -> Function:
 
 
 def own_line(site: Site) -> Line | None:
-    """The line that this time is charged to."""
+    """The line that this time is attributed to."""
     lines = lines_of(site)
     if len(lines) > 1 and any(name.startswith(_CALLS_BACK) for name in site.above):
         return lines[1]

@@ -19,7 +19,7 @@ from gpu_callbacks.model.report import Diagnosis
 from gpu_callbacks.model.tables import FLOAT, RunData
 from gpu_callbacks.model.units import duration
 
-STANDARD_ERRORS = 3
+STANDARD_ERRORS = 3  # normal noise passes this in about one comparison of 400
 NOISE_FLOOR_PCT = 3.0  # two runs differ by more than either shows within itself
 COMMAND_NOISE_PCT, COMMAND_NOISE_S = 5.0, 0.5  # one wall time has no spread to judge by
 NOTABLE_SHARE = 0.1  # of the wall time

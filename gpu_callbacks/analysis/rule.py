@@ -8,16 +8,16 @@ from typing import TypeVar
 from gpu_callbacks.analysis.activity import LAUNCHING
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.ledger import Entry, host_s, idle_s
-from gpu_callbacks.analysis.predict.fixes import PLUMBING_S
 from gpu_callbacks.analysis.predict.plan import Offer
 from gpu_callbacks.analysis.timeline import ENOUGH_S
+from gpu_callbacks.model.assumptions import STEP_OVERHEAD_S
 from gpu_callbacks.model.containment import one_line, tell
 from gpu_callbacks.model.ids import FAMILIES, matches
 from gpu_callbacks.model.report import Finding, NotChecked
 
 COSTLY_SHARE = 0.15  # of the fit after start-up: less is within what a sound job loses here and there
 NOTICEABLE_SHARE = 0.03  # stack samples cannot tell less from nothing
-USUAL_SHARE = 0.06
+USUAL_SHARE = 0.06  # a sound job pays up to this for copying batches or for starting workers
 HEALTHY_GAIN = 1.15  # a plan that gains less is within what a sound job loses here and there
 BUSY_PCT = 70  # well-fed real jobs reach this and no more, between launches and copies
 IDLE_PCT = 50  # below this, "idle much of the time" is plainly true
@@ -98,11 +98,11 @@ def beyond_the_usual(fit: Evidence, seconds: float) -> bool:
 
 
 def worth_offering(fit: Evidence, entries: list[Entry]) -> bool:
-    """Work that is hidden now counts too, as another fix may lay it bare. The plan drops what would gain nothing."""
+    """Work that overlaps the GPU counts too, as another fix may expose it. The plan drops what gains nothing."""
     seconds = max(idle_s(entries), host_s(one for one in entries if not one.waiting))
-    # Every step has some plumbing. Where that counts, the steps are too small, and no one line is at fault.
-    plumbing_s = min(PLUMBING_S * len(fit.train), host_s(fit.ledger.of(*LAUNCHING, stage="train")) / 4)
-    return noticeable(fit, seconds) and seconds > plumbing_s
+    # Every step has some overhead. Where that counts, the steps are too small, and no one line is at fault.
+    overhead_s = min(STEP_OVERHEAD_S * len(fit.train), host_s(fit.ledger.of(*LAUNCHING, stage="train")) / 4)
+    return noticeable(fit, seconds) and seconds > overhead_s
 
 
 def need(value: T | None, reason: str) -> T:
@@ -160,6 +160,7 @@ def _why_no_util(fit: Evidence) -> str:
 
 
 def waiter(fit: Evidence) -> str:
+    """Who waits, as the subject of a title."""
     return "Training" if fit.on_cpu else "The GPU"
 
 

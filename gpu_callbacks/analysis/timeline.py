@@ -9,13 +9,15 @@ import numpy as np
 import pandas as pd
 
 from gpu_callbacks.analysis.advice.frameworks import Framework, framework_of
+from gpu_callbacks.model.assumptions import NVML_LAG_S
 from gpu_callbacks.model.facts import Fit, Loader, Site
 from gpu_callbacks.model.report import Stretch
-from gpu_callbacks.model.tables import NVML_LAG_S, RunData, durations, mean_over
+from gpu_callbacks.model.tables import RunData, durations, mean_over
 
 STAGES = ("train", "valid")
 ENOUGH_STEPS = 5  # fewer have no usual step to judge by
 ENOUGH_S = 1.0  # NVML averages over up to a second, so it says little about less
+HICCUP_S = 0.2  # a smaller cost cannot be told from one stall of the machine
 NEIGHBOUR_UTIL_PCT = 20  # a desktop stays below this
 WORKING_UTIL_PCT = 5  # a card below this does no training
 WARM_UP_STEPS = 4  # compiling and autotuning are over by then
@@ -43,7 +45,7 @@ class Timeline:
     """The methods are written for a fit with NVML's readings. Sources that know more, or less, override them."""
 
     is_exact = False  # each kernel and call was timed
-    smallest_cost_s = 0.2  # less cannot be told from one hiccup of the machine
+    smallest_cost_s = HICCUP_S
 
     def __init__(self, run: RunData, facts: Fit) -> None:
         self.run, self.facts = run, facts

@@ -22,9 +22,10 @@ from gpu_callbacks.live.destinations import Destinations
 from gpu_callbacks.live.history import History
 from gpu_callbacks.live.launch import Launch
 from gpu_callbacks.live.settings import Settings
+from gpu_callbacks.model.assumptions import NVML_LAG_S
 from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.errors import CPUFallbackError
-from gpu_callbacks.model.facts import NVML_LAG_S, Fit
+from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.record.background import Ticker
 from gpu_callbacks.record.clock.steps import Pass
 from gpu_callbacks.record.data.objects import describe_model, device_of

@@ -25,7 +25,7 @@ class _Epoch:
     trainable_pct: float = nan
     mem_used_mib: float = nan
 
-    def charge(self, seconds: NDArray[Any], util_pct: NDArray[Any]) -> None:
+    def add_time(self, seconds: NDArray[Any], util_pct: NDArray[Any]) -> None:
         self.seconds = _known_sum(self.seconds, seconds)
         self.measured_s += np.nansum(seconds[~np.isnan(util_pct)])
         self.busy_s += np.nansum(seconds * util_pct) / 100
@@ -62,12 +62,12 @@ class EpochTally:
         between_s = np.nan_to_num(steps["other_ms"]) / 1000
         if self._current is not None and self._current != number:
             # The pause before an epoch's first step is the checkpoint and the logging of the epoch before.
-            self._epochs[self._current].charge(between_s[:1], util_pct[:1])
+            self._epochs[self._current].add_time(between_s[:1], util_pct[:1])
             between_s[0] = 0
         self._current = number
         epoch, train = self._epochs[number], steps["stage"] == "train"
         step_ms = np.where(np.isnan(steps["host_ms"]), steps["compute_ms"], steps["host_ms"])
-        epoch.charge(between_s + (steps["data_ms"] + step_ms) / 1000, util_pct)
+        epoch.add_time(between_s + (steps["data_ms"] + step_ms) / 1000, util_pct)
         epoch.steps += int(train.sum())
         epoch.samples = _known_sum(epoch.samples, steps["batch_size"][train])
         epoch.mem_used_mib = np.fmax.reduce(steps["mem_used_mib"], initial=epoch.mem_used_mib)
@@ -79,7 +79,7 @@ class EpochTally:
         if self._current in self._epochs and self._current is not None and end_s > self._last_step_s:
             readings = self._later_samples[self._later_samples[:, 0] <= end_s, 1]
             util_pct = readings.mean() if len(readings) else nan
-            self._epochs[self._current].charge(np.array([end_s - self._last_step_s]), np.array([util_pct]))
+            self._epochs[self._current].add_time(np.array([end_s - self._last_step_s]), np.array([util_pct]))
 
 
 def _known_sum(total: float, values: NDArray[Any]) -> float:

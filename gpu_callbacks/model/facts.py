@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 START_UP_S = 30.0  # a program may take this long over its imports and its data before it touches a GPU
-NVML_LAG_S = 0.1  # a reading of utilisation describes a period that ended about this long ago
 PCIE_3_LANE_MIB_PER_S = 11_500 / 16  # what real cards reach from pinned memory; each generation doubles it
 
 # What a profiler saw the host do. readers/traces/host.py says how each is known.

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from gpu_callbacks.model.epochs import Arrays, EpochTally
 from gpu_callbacks.model.errors import InputError
-from gpu_callbacks.model.facts import NVML_LAG_S as NVML_LAG_S
 from gpu_callbacks.model.facts import Fit
 
 Floats = NDArray[np.float64]
@@ -102,6 +101,9 @@ def durations(steps: pd.DataFrame) -> pd.Series[float]:
     return (steps.data_ms + steps.host_ms.fillna(steps.compute_ms) + steps.other_ms.fillna(0)) / 1000
 
 
+ROUNDING_MARGIN = 1e-4  # keeps a mean that is exactly 0 from coming out just below it
+
+
 def mean_over(begins: Floats, ends: Floats, times: Floats, values: Floats, reach_s: float) -> Floats:
     """The mean over each span, where a sample stands for the time since the one before.
 
@@ -117,7 +119,7 @@ def mean_over(begins: Floats, ends: Floats, times: Floats, values: Floats, reach
     latest = np.maximum(after - 1, 0)
     spacing = times[latest] - times[np.maximum(latest - 1, 0)]
     recent = (after > 0) & (ends - times[latest] <= np.maximum(reach_s, 2 * spacing))
-    return np.where(covered, means + 1e-4, np.where(recent, values[latest], np.nan))
+    return np.where(covered, means + ROUNDING_MARGIN, np.where(recent, values[latest], np.nan))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Figures as people read them. A limit such as 9.95 is where rounding would add a digit."""
 
 
 def duration(seconds: float) -> str:

@@ -11,8 +11,11 @@ from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.storage.files import excerpt, refusal
 from gpu_callbacks.storage.sheet import Sheet
 
-MAX_GPUS = 64
-MAX_UNLABELLED_GPUS = 16
+MAX_GPUS = 64  # no machine has more, so a column with more labels is not one of GPUs
+MAX_UNLABELLED_GPUS = 16  # the most in one common server: a longer run of rows is not taken for one round
+WITHIN_A_ROUND_S = 0.01  # nvidia-smi prints the rows of one round this close together
+LONGEST_WITHIN_A_ROUND_S = 0.4  # even on a busy machine
+USUAL_GAP_QUANTILE = 0.95  # with up to 16 GPUs, this gap is one between rounds, and not a lone pause
 _Array = np.ndarray[Any, Any]
 
 
@@ -64,9 +67,9 @@ def _rounds_by_time(seconds: _Array) -> _Array | None:
         return None
     if not (gaps % 60).any() and not gaps.all():  # A spreadsheet cut the seconds, so equal times show nothing.
         return None
-    if len(seconds) <= MAX_UNLABELLED_GPUS and gaps.max() < 0.01:
+    if len(seconds) <= MAX_UNLABELLED_GPUS and gaps.max() < WITHIN_A_ROUND_S:
         return np.array([len(seconds)])
-    pause = min(float(np.quantile(gaps, 0.95, method="higher")) / 3, 0.4)
+    pause = min(float(np.quantile(gaps, USUAL_GAP_QUANTILE, method="higher")) / 3, LONGEST_WITHIN_A_ROUND_S)
     sizes = np.diff([0, *(np.flatnonzero(np.abs(gaps) > pause) + 1), len(seconds)])
     return sizes if 1 < np.median(sizes) <= MAX_UNLABELLED_GPUS else np.array([1])
 

@@ -11,9 +11,12 @@ import pandas as pd
 from gpu_callbacks.storage.files import excerpt
 from gpu_callbacks.storage.sheet import Sheet
 
-_DAY_S = 86_400
+_DAY_S = 86_400  # 24 hours
 _EPOCH = pd.Timestamp(0, tz="UTC")
-_SPREADSHEET_DAYS_TO_1970 = 25_569
+_SPREADSHEET_DAYS_TO_1970 = 25_569  # spreadsheets count days from the end of 1899
+_SPREADSHEET_DAYS = (30_000, 80_000)  # the years 1982 to 2119
+_LONGEST_GAP_DAYS = 0.01  # a quarter of an hour: numbers further apart count seconds, not days
+_UNIX_S = (1e9, 4e9)  # the years 2001 to 2096
 _CLOCKS = ("%H:%M:%S.%f", "%H:%M:%S", "%H:%M", "%I:%M:%S %p", "%I:%M %p")
 
 
@@ -40,12 +43,12 @@ def read_times(sheet: Sheet, stamps: pd.Series[str]) -> tuple[pd.Series[float], 
 
 def _from_numbers(text: pd.Series[str]) -> tuple[pd.Series[float], bool]:
     numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce").astype(float)
-    if 30_000 < numbers.min() < 80_000 and numbers.diff().max() < 0.01:
+    if _SPREADSHEET_DAYS[0] < numbers.min() < _SPREADSHEET_DAYS[1] and numbers.diff().max() < _LONGEST_GAP_DAYS:
         return (numbers - _SPREADSHEET_DAYS_TO_1970) * _DAY_S, True
     for per_second in (1, 1e3, 1e6, 1e9):
-        if 1e9 <= numbers.min() / per_second < 4e9:
+        if _UNIX_S[0] <= numbers.min() / per_second < _UNIX_S[1]:
             return numbers / per_second, True
-    return numbers.where(numbers < 1e9), False
+    return numbers.where(numbers < _UNIX_S[0]), False
 
 
 def _from_clock(text: pd.Series[str]) -> pd.Series[float]:

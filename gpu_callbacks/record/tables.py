@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from gpu_callbacks.model.assumptions import NVML_LAG_S
 from gpu_callbacks.model.epochs import Arrays
-from gpu_callbacks.model.facts import NVML_LAG_S, Fit
+from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.tables import MAYBE_INT, SAMPLE_COLUMNS, STEP_COLUMNS, TEXT, Floats, mean_over
 
 Columns = dict[str, Floats]

@@ -26,9 +26,9 @@ from gpu_callbacks.render.anonymise import Anonymiser
 if TYPE_CHECKING:
     from gpu_callbacks.model.tables import RunData
 
-MOST_EPOCHS = 40
-MOST_FITS = 6
-LONGEST_TEXT = 4000
+MOST_EPOCHS = 40  # rows of the table; the CSV has them all
+MOST_FITS = 6  # in one plot, so that each stays wide enough to read
+LONGEST_TEXT = 4000  # characters: a damaged file must not make the page huge
 
 
 @jinja2.pass_context

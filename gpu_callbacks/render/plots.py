@@ -22,12 +22,12 @@ from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.model.units import millis, percent
 from gpu_callbacks.render.text import printable
 
-BINS = 400
+BINS = 400  # about one for two pixels
 STEPS_PER_BIN = 8  # workers deliver in bursts, so single steps would draw a comb
-MOST_LABELS = 20
-MOST_SHADED = 80
-MOST_NAMED_GPUS = 8
-FROZEN_BELOW_PCT = 99.5
+MOST_LABELS = 20  # more would overlap
+MOST_SHADED = 80  # more bands would run together
+MOST_NAMED_GPUS = 8  # as many as there are colours
+FROZEN_BELOW_PCT = 99.5  # above this, the label would read "100% trainable"
 BLUE, ORANGE, GREEN, PURPLE, GREY, ICE = "#2f6fba", "#e8833a", "#2e9c6a", "#8e6bbf", "#8a9099", "#a9d6ee"
 GPU_COLOURS = (BLUE, ORANGE, GREEN, PURPLE, "#d1495b", "#1fa6b5", "#b59a1f", "#8c564b")
 STEP_PARTS = {"on_gpu": ("compute", BLUE), "waited": ("data", ORANGE), "paused": ("other", GREY)}

@@ -13,10 +13,11 @@ from gpu_callbacks.model.report import Diagnosis, Finding, GpuUse, Location, Str
 from gpu_callbacks.model.tuning import PERMISSIONS
 from gpu_callbacks.model.units import count, duration, memory, millis, percent, times
 
-WIDTH = 100
-MOST_STRETCHES = 10
+WIDTH = 100  # characters, which a notebook shows without scrolling
+MOST_STRETCHES = 10  # a notebook may have run many fits with one callback
 IN_FULL = 3  # findings beside the plan; the rest get one line each
-MOST_IDLE_LINES = 5
+MOST_IDLE_LINES = 5  # the page and to_dict() have more
+SMALLEST_SHOWN_GAIN = 1.05  # outside the plan, less is within the error of a prediction
 UNEXPLAINED_SHARE = 0.2  # of the fit
 _NUMBERS = ("No", "One", "Two", "Three", "Four", "Five", "Six")
 _PLAIN = str.maketrans({"·": "|", "✗": "x", "✓": "+", "×": "x", "█": "#", **dict.fromkeys("▏▎▍▌▋▊▉", "")})
@@ -80,7 +81,7 @@ def _faster(speedup: float, is_a_setting: bool, wall_s: float | None) -> str:
 def gain(finding: Finding, report: Diagnosis) -> str | None:
     """Within a plan of several fixes, that of this one together with those before it."""
     if (number := plan_number(finding, report)) is None:
-        known = finding.speedup and finding.speedup >= 1.05
+        known = finding.speedup and finding.speedup >= SMALLEST_SHOWN_GAIN
         return _faster(finding.speedup or 1, bool(finding.change), report.wall_s) if known else None
     planned = [one for one in report.findings if 0 < (plan_number(one, report) or 0) <= number]
     text = _faster(report.plan[number - 1].speedup, all(one.change for one in planned), None)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import OneCycleLR
 
-from gpu_callbacks.analysis.causes.workers import SPAWN_S
+from gpu_callbacks.model.assumptions import SPAWN_S
 from gpu_callbacks.model.containment import LONGEST_FAULT, one_line
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.secrets import masked

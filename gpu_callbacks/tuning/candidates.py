@@ -10,6 +10,7 @@ from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.predict import fixes
 from gpu_callbacks.analysis.predict.workload import Workers, Workload
 from gpu_callbacks.analysis.sources import evidence_of
+from gpu_callbacks.model.assumptions import RECEIVE_S
 from gpu_callbacks.model.tuning import PERMISSIONS, Change
 from gpu_callbacks.record.data import datasets
 from gpu_callbacks.record.data.objects import loaders_in
@@ -94,7 +95,7 @@ class Candidates:
 
     def with_other_pinning(self, change: Change, speed: Speed) -> Change | None:
         """Beside speeding up the copy, its thread takes the batches from the workers."""
-        at_stake_s = self._batch_mib(change) / PAGEABLE_MIB_PER_S + (fixes.RECEIVE_S if self.workers(change) else 0)
+        at_stake_s = self._batch_mib(change) / PAGEABLE_MIB_PER_S + (RECEIVE_S if self.workers(change) else 0)
         if self._job.device.type != "cuda" or self.present.holds_cuda or at_stake_s < WORTH_A_TRIAL * speed.step_s:
             return None
         return self._changed(change, pin_memory=not change.get("pin_memory", self.present.pin_memory))

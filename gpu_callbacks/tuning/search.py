@@ -10,7 +10,7 @@ from functools import cached_property, partial
 import torch
 
 from gpu_callbacks.analysis.evidence import Evidence
-from gpu_callbacks.analysis.predict.fixes import RECEIVE_S
+from gpu_callbacks.model.assumptions import RECEIVE_S
 from gpu_callbacks.model.facts import Model
 from gpu_callbacks.model.tuning import PERMISSIONS, Change
 from gpu_callbacks.record.data.objects import describe_loader, describe_model

@@ -253,14 +253,14 @@ _BY_SOURCE = {
 }
 
 
-def framework_of(fit: Fit) -> Framework:
-    framework = _BY_SOURCE.get(fit.framework or fit.source, UNKNOWN)
+def framework_of(facts: Fit) -> Framework:
+    framework = _BY_SOURCE.get(facts.framework or facts.source, UNKNOWN)
     if framework is TRANSFORMERS:
-        framework = transformers_at(fit.machine.versions.get("transformers", ""))
-    if fit.gpus_per_batch > 1:
-        framework = replace(framework, gpus_per_batch=fit.gpus_per_batch)
+        framework = transformers_at(facts.machine.versions.get("transformers", ""))
+    if facts.gpus_per_batch > 1:
+        framework = replace(framework, gpus_per_batch=facts.gpus_per_batch)
     # A Trainer refuses the callbacks of the other Lightning package.
-    if any(name.startswith("pytorch_lightning.") for site in fit.sites for name in site.above + site.below):
+    if any(name.startswith("pytorch_lightning.") for site in facts.sites for name in site.above + site.below):
         return replace(framework, package="pytorch_lightning")
     return framework
 

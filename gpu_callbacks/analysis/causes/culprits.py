@@ -15,9 +15,9 @@ from gpu_callbacks.model.report import Location
 from gpu_callbacks.model.units import millis
 
 NAMED_SHARE = 0.25  # of a cause's time: work with less does not give the cause its name
-MOST_NAMED = 3
+MOST_NAMED = 3  # kinds of work in one finding: more cures are not read
 SLOWING = 1.25  # the last third of an epoch against the first: more than the noise between steps
-FEWEST_FOR_A_TREND = 12
+FEWEST_FOR_A_TREND = 12  # steps in an epoch: four for the median of each third
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def mostly_per_epoch(entries: list[Entry]) -> bool:
 
 
 def times_paid(fit: Evidence, entries: list[Entry]) -> int:
-    """The turn of the first epoch is start-up, and that of the last is the end."""
+    """How often a cost at the epoch boundary was seen. One that comes as an epoch begins is start-up at first."""
     in_every_epoch = any(one.phase == "end" or one.stage == "valid" for one in entries if one.idle_s)
     return max(1, fit.epochs - int(not in_every_epoch))
 

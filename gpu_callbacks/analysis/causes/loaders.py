@@ -29,6 +29,6 @@ def slow_stages(fit: Evidence) -> tuple[str, ...]:
 def loader_culprits(fit: Evidence, causes: tuple[Activity, ...], stage: str) -> list[Culprit]:
     if Activity.WORKERS in causes and fit.loader(stage).num_workers:
         return culprits(fit, fit.in_workers(stage), "loader")
-    # By host time: which part of a fetch the queue hid says only which part came first.
+    # By host time: the part of a fetch that overlapped the GPU is only the part that came first.
     sites = [(one.site, one.idle_s if one.waiting else one.host_s) for one in fit.ledger.of(*causes, stage=stage)]
     return culprits(fit, sites, "sampler" if causes == (Activity.SAMPLER,) else "loader")

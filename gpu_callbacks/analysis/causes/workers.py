@@ -12,15 +12,18 @@ from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.predict import fixes
 from gpu_callbacks.analysis.predict.plan import SMALLEST_GAIN
 from gpu_callbacks.analysis.predict.workload import Fix, Workload
+from gpu_callbacks.model.assumptions import FORK_S, FORKED_MIB, SPAWN_S, SPAWNED_MIB
 from gpu_callbacks.model.facts import Loader
 from gpu_callbacks.model.units import memory
 
-FORK_S = 0.04  # to start and to stop one worker
-SPAWN_S = 3.0  # a spawned worker imports torch and the user's script again
-FORKED_MIB, SPAWNED_MIB = 150.0, 700.0
-MOST_WORKERS, MOST_WORKERS_PER_CORE = 32, 8
-NEARLY_ALL = 0.95  # of the best speed
-ROOM_TO_TAKE = 0.5  # of the free memory, and of /dev/shm
+MOST_WORKERS = 32  # more are rarely of use, and each holds batches in RAM
+MOST_WORKERS_PER_CORE = 8  # even workers that only wait for a disk need some CPU time
+SPARE_WORKER = 0.25  # one more worker is tried only if the cores have room for over this much of it
+NEARLY_ALL = 0.95  # of the best speed: what the last workers add is within the model's error
+MOST_OF_THE_GAIN = 0.8  # where little is to be gained, nearly all of the speed would leave most of the gain behind
+START_MARGIN = 3  # new workers must gain even if they take this many times as long to start as we assume
+ROOM_TO_TAKE = 0.5  # of the free memory, and of /dev/shm: the fit and other programs may still grow
+DEFAULT_PREFETCH = 2  # PyTorch's prefetch_factor
 STALE_DATASET = "Do not make workers persistent if you change the dataset between epochs: they would not see it"
 
 
@@ -39,8 +42,8 @@ def best_workers(fit: Evidence, stages: tuple[str, ...], other_fixes: Fix) -> Wo
     if not settings:
         return None
     best = settings[max(_fewest(settings, fit.workload), _fewest(settings, fit.workload.after(other_fixes)))]
-    # What a start costs is not measured until there are workers, so they must still gain if it is three times as much.
-    return best if fit.workload.speedup(best.fix, fixes.sooner_by(-2 * best.start_s)) >= SMALLEST_GAIN else None
+    slower_start = fixes.sooner_by(-(START_MARGIN - 1) * best.start_s)
+    return best if fit.workload.speedup(best.fix, slower_start) >= SMALLEST_GAIN else None
 
 
 def obstacle(fit: Evidence, stage: str) -> str | None:
@@ -95,8 +98,7 @@ def caveats(fit: Evidence, stage: str, setting: WorkerSetting | None) -> list[st
 def _fewest(settings: list[WorkerSetting], workload: Workload) -> int:
     speedups = [workload.speedup(setting.fix) for setting in settings]
     best = max(speedups)
-    # Where little is to be gained, nearly all of the speed would leave most of the gain behind.
-    enough = max(NEARLY_ALL * best, 1 + 0.8 * (best - 1)) if best > 1 else best
+    enough = max(NEARLY_ALL * best, 1 + MOST_OF_THE_GAIN * (best - 1)) if best > 1 else best
     return next(index for index, speedup in enumerate(speedups) if speedup >= enough)
 
 
@@ -126,7 +128,7 @@ def _prefetch_for_an_update(fit: Evidence, stages: tuple[str, ...], count: int) 
     if not fit.framework.fetches_a_whole_accumulation or "train" not in stages:
         return None
     has_room = workers_that_fit(fit, replace(loader, prefetch_factor=needed)) >= count
-    return needed if has_room and needed > (loader.prefetch_factor or 2) else None
+    return needed if has_room and needed > (loader.prefetch_factor or DEFAULT_PREFETCH) else None
 
 
 def _added_start_s(fit: Evidence, loader: Loader, count: int) -> float:
@@ -144,7 +146,7 @@ def _batch_mib(loader: Loader) -> float:
 
 def _queued_mib(loader: Loader) -> float:
     """What each worker has in shared memory at most."""
-    return _batch_mib(loader) * ((loader.prefetch_factor or 2) + 1)
+    return _batch_mib(loader) * ((loader.prefetch_factor or DEFAULT_PREFETCH) + 1)
 
 
 def _workers_that_fit_shared_memory(fit: Evidence, loader: Loader) -> float:
@@ -166,5 +168,6 @@ def workers_that_fit(fit: Evidence, loader: Loader) -> float:
 def _most_workers(fit: Evidence, stages: tuple[str, ...]) -> int:
     cores = fit.cores or 1
     busy_share = sum(fit.loader_shares(stages[0]) or (1.0,))
-    useful = min(MOST_WORKERS_PER_CORE * cores, math.ceil(cores / max(busy_share, 0.01) - 0.25))
+    to_fill_the_cores = math.ceil(cores / busy_share - SPARE_WORKER) if busy_share else math.inf
+    useful = min(MOST_WORKERS_PER_CORE * cores, to_fill_the_cores)
     return max(1, int(min(useful, *(workers_that_fit(fit, fit.loader(stage)) for stage in stages))))

@@ -10,12 +10,14 @@ from gpu_callbacks.analysis.activity import LOADING, Activity
 from gpu_callbacks.analysis.ledger import Entry, Ledger, host_s, idle_s
 from gpu_callbacks.analysis.predict.workload import Cause, Stage, Work, Workers, Workload
 from gpu_callbacks.analysis.timeline import STAGES, Timeline, weighted_mean
+from gpu_callbacks.model.assumptions import SECOND_THREAD_YIELD
 
 WAITING = "waiting for the GPU"
 WAITING_SHARE = 0.2  # of the GPU's time: a host that waits for less is what limits the step
 STARVED_SHARE = 0.05  # of the time: a shorter wait for workers is their jitter, and says nothing of their pace
 BUSY_WORKER_SHARE = 0.8  # of the wait for it: samples miss the rest of a worker's fetching
-SECOND_THREAD_YIELD = 0.3  # what a core's second hyperthread adds to it, at best
+BISECTIONS = 40  # each halves the range, so these find a time to well under a nanosecond
+LEAST_RUNNING_SHARE = 0.01  # of its time, a worker is taken to have a core, so that the range is finite
 
 
 def cause_of(entry: Entry) -> Cause:
@@ -46,15 +48,18 @@ def workers_explain_the_wait(timeline: Timeline, ledger: Ledger, stage: str) -> 
 
 
 def physical_cores(timeline: Timeline) -> float | None:
-    """Those under this rank's share of the vCPUs. Where that is not known, each is taken for a core."""
+    """The physical cores behind this rank's share of the vCPUs. Where that is unknown, a vCPU counts as a core."""
     machine, cores = timeline.facts.machine, timeline.cores
     if cores and machine.cores and machine.physical_cores:
         return cores * machine.physical_cores / machine.cores
     return cores
 
 
-def _cores_worth(timeline: Timeline) -> float:
-    """What all of them give in a second, in CPU seconds like those measured, which sharing may have slowed already."""
+def _cpu_capacity(timeline: Timeline) -> float:
+    """CPU capacity in cores. A second hyperthread adds only a part of a core.
+
+    If the measured fit already used both threads, its CPU times include that slowdown, so it is not applied twice.
+    """
     threads, physical = timeline.cores, physical_cores(timeline)
     if not (threads and physical):
         return inf
@@ -68,6 +73,7 @@ def _cores_worth(timeline: Timeline) -> float:
 
 
 def _first_batch_costs(timeline: Timeline, train: Stage) -> dict[Cause, float]:
+    """The part of the wait for the very first batch that any epoch's first batch costs, by cause."""
     waited_s = (
         float(timeline.steps.data_ms.fillna(0).iloc[0]) / 1000 if timeline.startup_s and len(timeline.steps) else 0.0
     )
@@ -99,11 +105,11 @@ def _stage(timeline: Timeline, ledger: Ledger, name: str) -> Stage:
     if _workers_set_the_pace(timeline, ledger, name, each_step):
         starved_s = gpu_s + copy_s + idle_s(each_step)
         each_step = [one for one in each_step if one.cause is not Activity.WORKERS]
-    host = _hidden_by_own_work(_host_work(each_step, steps), (gpu_s + copy_s) / steps)
+    host = _overlap_capped_at_gpu_time(_host_work(each_step, steps), (gpu_s + copy_s) / steps)
     # accelerate's loader copies one batch, and only then fetches the next.
     fetch_follows_a_wait = timeline.framework.reads_back_every_step or timeline.loader(name).copy_blocks
     serial: set[Cause] = {Activity.COPY, *(LOADING if fetch_follows_a_wait else ())}
-    if _host_waits(host, gpu_s / steps):  # then the wait is slack, and whatever was idle lies behind it
+    if _host_waits(host, gpu_s / steps):  # then all idle time is in work that follows the wait, which is serial
         del host[WAITING]
         serial |= {*host, Activity.LAUNCH, Activity.HANDOVER}
     passes = max(1, int(rows["first"].sum()) + int(not rows["first"].iloc[0]))
@@ -118,7 +124,7 @@ def _stage(timeline: Timeline, ledger: Ledger, name: str) -> Stage:
         per_epoch_s=_per_epoch_s(entries),
         fetched_share=max(1, steps + 1 - passes * _batches_at_once(timeline, name)) / steps,
         cores=timeline.cores or inf,
-        cores_worth=_cores_worth(timeline),
+        cpu_capacity=_cpu_capacity(timeline),
         host_threads=min(timeline.facts.model.threads or 1, timeline.cores or 1) if timeline.on_cpu else 1,
     )
     return _with_workers(timeline, name, stage, starved_s)
@@ -157,26 +163,35 @@ def _host_work(entries: list[Entry], steps: int) -> dict[Cause, Work]:
         waited_s = host_s(waits) - idle_s(waits)
         work[cause] = Work(idle_s(group), host_s(group) - idle_s(group) - waited_s).times(1 / steps)
         waiting_s += waited_s
-    return {**work, WAITING: Work(hidden_s=waiting_s / steps)}
+    return {**work, WAITING: Work(overlapped_s=waiting_s / steps)}
 
 
-def _hidden_by_own_work(host: dict[Cause, Work], gpu_s: float) -> dict[Cause, Work]:
-    """What is hidden beyond this stage's own GPU time lies behind the queue that the other stage left."""
-    hidden_s = sum(work.hidden_s for cause, work in host.items() if cause != WAITING)
-    share = min(1.0, gpu_s / hidden_s) if hidden_s else 1.0
-    waiting_s = min(host[WAITING].hidden_s, max(0.0, gpu_s - hidden_s))
-    working = {cause: Work(work.idle_s, work.hidden_s * share) for cause, work in host.items()}
-    return {**working, WAITING: Work(hidden_s=waiting_s)}
+def _overlap_capped_at_gpu_time(host: dict[Cause, Work], gpu_s: float) -> dict[Cause, Work]:
+    """Cap overlapped host time at this stage's GPU time per step.
+
+    Any excess ran while the GPU finished the previous stage, such as training kernels queued when validation starts.
+    """
+    overlapped_s = sum(work.overlapped_s for cause, work in host.items() if cause != WAITING)
+    share = min(1.0, gpu_s / overlapped_s) if overlapped_s else 1.0
+    waiting_s = min(host[WAITING].overlapped_s, max(0.0, gpu_s - overlapped_s))
+    working = {cause: Work(work.idle_s, work.overlapped_s * share) for cause, work in host.items()}
+    return {**working, WAITING: Work(overlapped_s=waiting_s)}
 
 
 def _host_waits(host: dict[Cause, Work], gpu_s: float) -> bool:
-    """The host may also be far ahead with no sampled wait, and then its hidden work falls short of the GPU's."""
-    working_s = sum(work.hidden_s for cause, work in host.items() if cause != WAITING)
-    return max(host[WAITING].hidden_s, gpu_s - working_s) >= WAITING_SHARE * gpu_s
+    """Whether the host waits for the GPU in each step.
+
+    Samples may show the wait. Or the host is far ahead, which shows as overlapped work much shorter than the GPU's.
+    """
+    working_s = sum(work.overlapped_s for cause, work in host.items() if cause != WAITING)
+    return max(host[WAITING].overlapped_s, gpu_s - working_s) >= WAITING_SHARE * gpu_s
 
 
 def _with_workers(timeline: Timeline, name: str, stage: Stage, starved_s: float | None) -> Stage:
-    """`starved_s` is the measured time of all steps, if the workers could not keep up."""
+    """Add the workers, at the time for a batch that gives the measured wait.
+
+    `starved_s` is the measured time of all steps if the workers could not keep up, and else None.
+    """
     loader = timeline.loader(name)
     if not loader.num_workers:
         return stage
@@ -189,8 +204,8 @@ def _with_workers(timeline: Timeline, name: str, stage: Stage, starved_s: float 
         return replace(stage, workers=shape.times(seconds))
 
     def pace_that_waits(wanted_s: float) -> float:
-        low, high = 0.0, shape.count * (stage.step_s + wanted_s) / max(shape.batch_s, 0.01)
-        for _ in range(40):
+        low, high = 0.0, shape.count * (stage.step_s + wanted_s) / max(shape.batch_s, LEAST_RUNNING_SHARE)
+        for _ in range(BISECTIONS):
             middle = (low + high) / 2
             low, high = (low, middle) if paced(middle).wait_for_workers_s > wanted_s else (middle, high)
         return low

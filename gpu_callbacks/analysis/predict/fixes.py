@@ -1,4 +1,4 @@
-"""What each kind of fix does to a workload. Rules offer these, and do no arithmetic of their own."""
+"""What each kind of fix does to a workload. A rule offers one of these, and the workload gives its gain."""
 
 from __future__ import annotations
 
@@ -8,10 +8,14 @@ from dataclasses import replace
 from gpu_callbacks.analysis.activity import LAUNCHING, LOADING, Activity
 from gpu_callbacks.analysis.predict.workload import Cause, Fix, Stage, Work, Workers, Workload
 from gpu_callbacks.analysis.timeline import STAGES
+from gpu_callbacks.model.assumptions import (
+    HANDOVER_S,
+    HANDOVER_S_PER_MIB,
+    OVERHEAD_PER_SAMPLE,
+    RECEIVE_S,
+    STEP_OVERHEAD_S,
+)
 
-HANDOVER_S, HANDOVER_S_PER_MIB = 0.001, 0.0007  # a worker puts a batch into shared memory
-RECEIVE_S = 0.002  # and the training thread maps it
-PLUMBING_S, PLUMBING_PER_SAMPLE = 0.001, 1 / 3  # shorter work in a step is mostly calls, not copying samples
 _ONCE_A_STEP = (*LAUNCHING, Activity.HANDOVER, Activity.SYNC)
 
 
@@ -25,15 +29,15 @@ def without(*causes: Cause, share: float = 1.0, stages: tuple[str, ...] = STAGES
 
 
 def at_no_cost(*causes: Cause, stages: tuple[str, ...] = STAGES) -> Fix:
-    """The most that removing them can give: other work also slides into the time in which the GPU hid theirs."""
+    """The most that removing them can give: serial work also moves into the time in which they overlapped the GPU."""
 
     def change(stage: Stage) -> Stage:
-        freed_s = sum(stage.host[cause].hidden_s for cause in causes if cause in stage.host)
+        freed_s = sum(stage.host[cause].overlapped_s for cause in causes if cause in stage.host)
         stage = _scaled(stage, causes, 0)
         exposed_s = sum(work.idle_s for cause, work in stage.host.items() if cause in stage.serial)
         share = min(1.0, freed_s / exposed_s) if exposed_s else 0.0
-        slid = {cause: _partly_hidden(work, share) for cause, work in stage.host.items() if cause in stage.serial}
-        return replace(stage, host={**stage.host, **slid})
+        moved = {cause: _partly_overlapped(work, share) for cause, work in stage.host.items() if cause in stage.serial}
+        return replace(stage, host={**stage.host, **moved})
 
     return lambda workload: workload.changing(stages, change)
 
@@ -57,8 +61,8 @@ def with_workers(stage_name: str, count: int, start_s: float, cpu_share: float, 
             batch_s = dataset.seconds / stage.fetched_share
             workers = Workers(count, batch_s + handover_s, batch_s * cpu_share + handover_s)
             first_before_s, per_epoch[Activity.DATASET] = 0.0, 0.0
-            hidden_s = min(RECEIVE_S, dataset.hidden_s)
-            host[Activity.HANDOVER] = Work(RECEIVE_S - hidden_s, hidden_s)
+            overlapped_s = min(RECEIVE_S, dataset.overlapped_s)
+            host[Activity.HANDOVER] = Work(RECEIVE_S - overlapped_s, overlapped_s)
         first_s = stage.passes * (workers.first_batch_s(stage.cores) - first_before_s)
         per_epoch[Activity.WORKERS] = per_epoch.get(Activity.WORKERS, 0.0) + first_s
         per_epoch[Activity.RESTART] = per_epoch.get(Activity.RESTART, 0.0) + start_s
@@ -77,7 +81,7 @@ def with_a_blocking_copy(workload: Workload) -> Workload:
 
 
 def without_workers() -> Fix:
-    """The training process fetches each batch itself, and nothing hides it."""
+    """The training process fetches each batch itself, and the GPU waits for all of that."""
 
     def change(stage: Stage) -> Stage:
         if not stage.workers:
@@ -96,10 +100,10 @@ def with_larger_batches(factor: float, stages: tuple[str, ...], for_free: bool =
     def change(stage: Stage) -> Stage:
         growth, gpu_s = 1 if for_free else factor, stage.gpu_s
         growing = {*stage.host, *Activity} - set(_ONCE_A_STEP)
-        plumbing = {cause for cause in growing if 0 < stage.host.get(cause, Work()).seconds < PLUMBING_S}
-        plumbing -= {Activity.WORKERS}
-        stage = _scaled(stage, growing - plumbing, growth, per_epoch=False)
-        stage = _scaled(stage, plumbing, 1 + (growth - 1) * PLUMBING_PER_SAMPLE, per_epoch=False)
+        overhead = {cause for cause in growing if 0 < stage.host.get(cause, Work()).seconds < STEP_OVERHEAD_S}
+        overhead -= {Activity.WORKERS}
+        stage = _scaled(stage, growing - overhead, growth, per_epoch=False)
+        stage = _scaled(stage, overhead, 1 + (growth - 1) * OVERHEAD_PER_SAMPLE, per_epoch=False)
         return replace(stage, steps=stage.steps / factor, gpu_s=gpu_s * growth)
 
     return lambda workload: workload.changing(stages, change)
@@ -117,11 +121,11 @@ def without_collectives(share: float, on_the_gpu_s: float, all_gpu_s: float) -> 
 
 
 def with_more_to_train(factor: float) -> Fix:
-    """More layers take part in the backward pass. A fetch that the queue does not hide now is taken to stay exposed."""
+    """More layers take part in the backward pass. A fetch that hardly overlaps the GPU now is taken to stay so."""
 
     def change(stage: Stage) -> Stage:
         fetching = {cause: stage.host.get(cause, Work()) for cause in (Activity.DATASET, Activity.FEEDING)}
-        exposed = {cause for cause, work in fetching.items() if work.hidden_s < stage.gpu_s / 4}
+        exposed = {cause for cause, work in fetching.items() if work.overlapped_s < stage.gpu_s / 4}
         stage = _scaled(stage, (Activity.LAUNCH, Activity.BACKWARD), factor)
         return replace(stage, gpu_s=stage.gpu_s * factor, serial=stage.serial | exposed)
 
@@ -129,7 +133,7 @@ def with_more_to_train(factor: float) -> Fix:
 
 
 def without_validation(workload: Workload) -> Workload:
-    """What comes before it, at the turn of the epoch, is not validation's."""
+    """A checkpoint that is saved just before validation counts among its steps, and is still saved without it."""
     saving_s = workload.valid.per_epoch_s.get(Activity.CHECKPOINT, 0.0)
     return replace(workload, valid=Stage(per_epoch_s={Activity.CHECKPOINT: saving_s}))
 
@@ -156,5 +160,5 @@ def _scaled(stage: Stage, causes: Collection[Cause], factor: float, per_epoch: b
     )
 
 
-def _partly_hidden(work: Work, share: float) -> Work:
-    return Work(work.idle_s * (1 - share), work.hidden_s + work.idle_s * share)
+def _partly_overlapped(work: Work, share: float) -> Work:
+    return Work(work.idle_s * (1 - share), work.overlapped_s + work.idle_s * share)

@@ -8,6 +8,7 @@ from gpu_callbacks.analysis.predict.workload import Fix, Workload
 from gpu_callbacks.model.report import Finding
 
 SMALLEST_GAIN = 1.03  # that a fix must add: stack samples cannot tell less from nothing
+WORTH_A_SETTING = 1.1  # a smaller predicted gain is within the model's error
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,9 +15,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.model.assumptions import SHARED_CORE_YIELD
 
 Cause = Activity | str  # a callback goes by its name
-SHARED_CORE_YIELD = 0.85  # of their time, cores give this much when the training thread competes with workers for them
+LARGEST_SPEEDUP = 100  # keeps a fix that removes all of the time from dividing by zero
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,14 @@ class Work:
     """The host's seconds in one step, with the GPU idle and with the GPU busy."""
 
     idle_s: float = 0.0
-    hidden_s: float = 0.0
+    overlapped_s: float = 0.0
 
     @property
     def seconds(self) -> float:
-        return self.idle_s + self.hidden_s
+        return self.idle_s + self.overlapped_s
 
     def times(self, factor: float) -> Work:
-        return Work(self.idle_s * factor, self.hidden_s * factor)
+        return Work(self.idle_s * factor, self.overlapped_s * factor)
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,19 @@ class Workers:
         return Workers(self.count, self.batch_s * factor, self.cpu_s * factor)
 
     def first_batch_s(self, cores: float) -> float:
-        """All of them fetch at once, and may share cores."""
+        """The wait for a pass's first batch. All workers fetch theirs at once, and may share cores."""
         return self.batch_s + self.cpu_s * max(0.0, self.count / cores - 1)
 
-    def wait_s(self, batches: float, step_s: float, host_cpu_s: float, cores: float, worth: float) -> float:
-        """In one pass, after its first batch. Batches come in rounds, and the last round still has to be trained on."""
+    def wait_s(self, batches: float, step_s: float, host_cpu_s: float, cores: float, capacity: float) -> float:
+        """How long training waits for them in one pass, after its first batch.
+
+        Batches come in rounds, one from each worker, and the last round still has to be trained on. With 2 workers that
+        take 50 ms each and steps of 10 ms, each round after the first is waited for 50 - 2 * 10 = 30 ms.
+        """
         later_rounds = math.ceil(batches / self.count) - 1
         if self.count + 1 > cores:
             cores *= SHARED_CORE_YIELD
-        computing_s = (batches - self.count) * (self.cpu_s + host_cpu_s) / min(cores, worth)
+        computing_s = (batches - self.count) * (self.cpu_s + host_cpu_s) / min(cores, capacity)
         supply_s = max(later_rounds * self.batch_s, computing_s)
         return max(0.0, supply_s - later_rounds * self.count * step_s)
 
@@ -73,7 +78,7 @@ class Stage:
     fetched_share: float = 1.0  # of the batches, those whose fetch is in `host`: a pass's first is in `per_epoch_s`
     workers: Workers | None = None
     cores: float = math.inf
-    cores_worth: float = math.inf  # less than their number where two of them are threads of one core
+    cpu_capacity: float = math.inf  # in cores: less than `cores` where two of them are hyperthreads of one
     host_threads: float = 1  # the cores that the training process keeps busy while it runs
 
     @property
@@ -96,7 +101,7 @@ class Stage:
         # A host that waits for the GPU spins, so it needs its core for the whole step.
         host_cpu_s = self.host_threads * (self.step_s if Activity.LAUNCH in self.serial else self.host_s)
         batches = self.steps / self.passes
-        return self.passes * self.workers.wait_s(batches, self.step_s, host_cpu_s, self.cores, self.cores_worth)
+        return self.passes * self.workers.wait_s(batches, self.step_s, host_cpu_s, self.cores, self.cpu_capacity)
 
     @property
     def seconds(self) -> float:
@@ -120,12 +125,12 @@ class Workload:
         return workload
 
     def speedup(self, *fixes: Fix) -> float:
-        return self.wall_s() / max(self.after(*fixes).wall_s(), self.wall_s() / 100)
+        return self.wall_s() / max(self.after(*fixes).wall_s(), self.wall_s() / LARGEST_SPEEDUP)
 
     def steady_speedup(self, *fixes: Fix) -> float:
         """As in a longer fit, where what happens once would not count."""
         steady_s = self.wall_s() - self.one_off_s
-        return steady_s / max(self.after(*fixes).wall_s() - self.one_off_s, steady_s / 100)
+        return steady_s / max(self.after(*fixes).wall_s() - self.one_off_s, steady_s / LARGEST_SPEEDUP)
 
     def busy_pct(self) -> float:
         """Of the training steps."""

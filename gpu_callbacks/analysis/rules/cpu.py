@@ -47,47 +47,47 @@ def not_on_a_gpu(fit: Evidence) -> Finding | None:
     return finding
 
 
-def why_no_gpu(fit: Fit) -> Finding | None:
+def why_no_gpu(facts: Fit) -> Finding | None:
     """The first cause that applies, in the order in which they have to be mended."""
-    if (cuda := fit.cuda) is None:
+    if (cuda := facts.cuda) is None:
         return None
     if cuda.other_gpu or cuda.device_count:
-        return _unsupported(fit, cuda) or _not_selected(fit, cuda)
+        return _unsupported(facts, cuda) or _not_selected(facts, cuda)
     causes = (_none_from_slurm, _broken, _no_driver, _cpu_build, _old_driver, _hidden, _withheld, _no_start, _no_gpu)
-    finding = next(filter(None, (cause(fit, cuda) for cause in causes)))
+    finding = next(filter(None, (cause(facts, cuda) for cause in causes)))
     return None if cuda.chose_cpu and finding.id == "cpu.no-gpu" else finding
 
 
-def _failed_in_start_up(fit: Fit) -> bool:
+def _failed_in_start_up(facts: Fit) -> bool:
     """Whether a watched command failed too soon to show which device it would have used."""
-    return bool(fit.command and not fit.command.gpus and fit.failure and (fit.wall_s or 0) < START_UP_S)
+    return bool(facts.command and not facts.command.gpus and facts.failure and (facts.wall_s or 0) < START_UP_S)
 
 
-def _cards(fit: Fit) -> str:
-    names = [gpu.name or "NVIDIA GPU" for gpu in fit.machine.gpus]
+def _cards(facts: Fit) -> str:
+    names = [gpu.name or "NVIDIA GPU" for gpu in facts.machine.gpus]
     if len(names) > 1:
         return f"{len(names)} GPUs ({', '.join(sorted(set(names)))})"
     return f"a GPU ({names[0]})" if names else "a GPU"
 
 
-def _capability(fit: Fit) -> str | None:
-    return next((gpu.capability for gpu in fit.machine.gpus), None)
+def _capability(facts: Fit) -> str | None:
+    return next((gpu.capability for gpu in facts.machine.gpus), None)
 
 
-def _reinstall(fit: Fit, capability: str | None) -> str:
-    if command := install_command(fit.machine, capability):
+def _reinstall(facts: Fit, capability: str | None) -> str:
+    if command := install_command(facts.machine, capability):
         return command
-    if command := install_command(fit.machine, capability, any_driver=True):
+    if command := install_command(facts.machine, capability, any_driver=True):
         return f"Update the NVIDIA driver, then run\n{command}"
     return f"No release of PyTorch known here supports this card. See {PICKER}"
 
 
-def _none_from_slurm(fit: Fit, cuda: Cuda) -> Finding | None:
+def _none_from_slurm(facts: Fit, cuda: Cuda) -> Finding | None:
     """Where Slurm does not manage the cards, a job sees them without asking."""
-    machine = fit.machine
+    machine = facts.machine
     if not machine.slurm_job or machine.slurm_gave_gpus or cuda.nvml_error == "mismatch":
         return None
-    if machine.gpus and not _is_hidden(fit, cuda):
+    if machine.gpus and not _is_hidden(facts, cuda):
         return None
     return Finding(
         "cpu.no-gpu",
@@ -97,9 +97,9 @@ def _none_from_slurm(fit: Fit, cuda: Cuda) -> Finding | None:
     )
 
 
-def _withheld(fit: Fit, cuda: Cuda) -> Finding | None:
+def _withheld(facts: Fit, cuda: Cuda) -> Finding | None:
     """The bus shows a card and the driver answers, but it lists none."""
-    if not cuda.nvidia_hardware or cuda.nvml_error or fit.machine.gpus:
+    if not cuda.nvidia_hardware or cuda.nvml_error or facts.machine.gpus:
         return None
     return Finding(
         "cpu.no-gpu",
@@ -110,30 +110,30 @@ def _withheld(fit: Fit, cuda: Cuda) -> Finding | None:
     )
 
 
-def _broken(fit: Fit, cuda: Cuda) -> Finding | None:
+def _broken(facts: Fit, cuda: Cuda) -> Finding | None:
     if cuda.nvml_error == "mismatch" or _START_FAILURES.search(cuda.error or ""):
-        return _failed_start(fit, cuda)
+        return _failed_start(facts, cuda)
     return None
 
 
-def _no_start(fit: Fit, cuda: Cuda) -> Finding | None:
+def _no_start(facts: Fit, cuda: Cuda) -> Finding | None:
     odd_nvml = cuda.nvml_error not in (None, "absent", "no-driver", "timeout")
-    return _failed_start(fit, cuda) if cuda.nvidia_hardware or odd_nvml else None
+    return _failed_start(facts, cuda) if cuda.nvidia_hardware or odd_nvml else None
 
 
-def _failed_start(fit: Fit, cuda: Cuda) -> Finding:
+def _failed_start(facts: Fit, cuda: Cuda) -> Finding:
     error = cuda.error or ""
     code = re.search(r"Error \d+[^.(]*", error)
     said = f"CUDA says: {code[0] if code else error[:200]}" if error else f"NVML says: {cuda.nvml_error}"
-    cause, fix = _why_cuda_failed(fit, cuda)
+    cause, fix = _why_cuda_failed(facts, cuda)
     evidence = {"cuda_error": cuda.error, "nvml_error": cuda.nvml_error}
     detail = f"{cause} {said}".strip()
     return Finding("cpu.broken-driver", "The NVIDIA driver fails to start", detail, fix, evidence=evidence)
 
 
-def _why_cuda_failed(fit: Fit, cuda: Cuda) -> tuple[str, str]:
+def _why_cuda_failed(facts: Fit, cuda: Cuda) -> tuple[str, str]:
     """The cause, where the error shows it, and the fix."""
-    error, machine = cuda.error or "", fit.machine
+    error, machine = cuda.error or "", facts.machine
     if "re-initialize" in error:
         return "", 'This process was forked after CUDA had started. Use multiprocessing.set_start_method("spawn")'
     mismatch = cuda.nvml_error == "mismatch" or bool(re.search("Error 80[34]", error))
@@ -164,8 +164,8 @@ def _as_root(machine: Machine, fix: str) -> str:
     return f"On the container's host, {fix}" if machine.container else f"As an administrator, {fix}"
 
 
-def _no_driver(fit: Fit, cuda: Cuda) -> Finding | None:
-    installed = cuda.nvml_error == "no-driver" and not fit.machine.service
+def _no_driver(facts: Fit, cuda: Cuda) -> Finding | None:
+    installed = cuda.nvml_error == "no-driver" and not facts.machine.service
     if not (installed or (cuda.nvidia_hardware and cuda.nvml_error in ("absent", "no-driver"))):
         return None
     detail = "There is an NVIDIA card, but no driver answers."
@@ -173,9 +173,9 @@ def _no_driver(fit: Fit, cuda: Cuda) -> Finding | None:
         detail = (
             "NVIDIA's libraries are installed, but no driver is loaded. No card was seen either, so there may be none."
         )
-    if fit.machine.container:
+    if facts.machine.container:
         fix = "Start the container with the GPU: docker run --gpus all ... (the host needs NVIDIA's container toolkit)"
-    elif fit.machine.system == "Windows" or fit.machine.wsl:
+    elif facts.machine.system == "Windows" or facts.machine.wsl:
         fix = "Install the Windows driver from https://www.nvidia.com/drivers, then restart"
     else:
         fix = (
@@ -185,16 +185,16 @@ def _no_driver(fit: Fit, cuda: Cuda) -> Finding | None:
     return Finding("cpu.no-driver", "No NVIDIA driver is loaded", detail, fix, evidence={"nvml_error": cuda.nvml_error})
 
 
-def _cpu_build(fit: Fit, cuda: Cuda) -> Finding | None:
-    versions = fit.machine.versions
+def _cpu_build(facts: Fit, cuda: Cuda) -> Finding | None:
+    versions = facts.machine.versions
     if "torch" not in versions or "torch_cuda" in versions:
         return None
     if cuda.emulated:
         detail = "This Python is an Intel build under emulation, so PyTorch cannot reach the Apple GPU."
         fix = "Install an arm64 build of Python, and PyTorch in it"
     elif cuda.nvidia_hardware:
-        detail = f"The machine has {_cards(fit)}, but torch {versions['torch']} was built without CUDA."
-        fix = _reinstall(fit, _capability(fit))
+        detail = f"The machine has {_cards(facts)}, but torch {versions['torch']} was built without CUDA."
+        fix = _reinstall(facts, _capability(facts))
     else:
         return None
     return Finding(
@@ -202,11 +202,11 @@ def _cpu_build(fit: Fit, cuda: Cuda) -> Finding | None:
     )
 
 
-def _old_driver(fit: Fit, cuda: Cuda) -> Finding | None:
-    versions = fit.machine.versions
+def _old_driver(facts: Fit, cuda: Cuda) -> Finding | None:
+    versions = facts.machine.versions
     needed, offered = major(versions.get("torch_cuda")), major(versions.get("driver_cuda"))
     too_old = needed > offered if needed and offered else "too old" in (cuda.error or "")
-    if not too_old or (cuda.nvml_error is None and not fit.machine.gpus):
+    if not too_old or (cuda.nvml_error is None and not facts.machine.gpus):
         return None
     driver = (
         f"driver {versions.get('driver')} goes up to CUDA {versions['driver_cuda']}"
@@ -214,8 +214,8 @@ def _old_driver(fit: Fit, cuda: Cuda) -> Finding | None:
         else "the driver is older"
     )
     least = LEAST_DRIVER.get(needed or 0)
-    update = "the NVIDIA driver" + (f" to {least[fit.machine.system == 'Windows']} or newer" if least else "")
-    command = install_command(fit.machine, _capability(fit)) if offered else None
+    update = "the NVIDIA driver" + (f" to {least[facts.machine.system == 'Windows']} or newer" if least else "")
+    command = install_command(facts.machine, _capability(facts)) if offered else None
     return Finding(
         "cpu.old-driver",
         "The NVIDIA driver is too old for this PyTorch",
@@ -227,62 +227,66 @@ def _old_driver(fit: Fit, cuda: Cuda) -> Finding | None:
     )
 
 
-def _is_hidden(fit: Fit, cuda: Cuda) -> bool:
+def _is_hidden(facts: Fit, cuda: Cuda) -> bool:
     # A UUID that CUDA did not find, where NVML has cards, hides them as well as a wrong number does.
-    names_a_uuid = (cuda.visible_devices or "").strip().startswith(UUID_PREFIXES) and fit.command is None
-    return names_a_uuid or hides_every_gpu(cuda.visible_devices, max(1, len(fit.machine.gpus)))
+    names_a_uuid = (cuda.visible_devices or "").strip().startswith(UUID_PREFIXES) and facts.command is None
+    return names_a_uuid or hides_every_gpu(cuda.visible_devices, max(1, len(facts.machine.gpus)))
 
 
-def _hidden(fit: Fit, cuda: Cuda) -> Finding | None:
-    if not (cuda.nvidia_hardware and _is_hidden(fit, cuda)):
+def _hidden(facts: Fit, cuda: Cuda) -> Finding | None:
+    if not (cuda.nvidia_hardware and _is_hidden(facts, cuda)):
         return None
-    unset = "Remove-Item Env:CUDA_VISIBLE_DEVICES" if fit.machine.system == "Windows" else "unset CUDA_VISIBLE_DEVICES"
-    if fit.machine.slurm_job:  # without it, the job could take cards that belong to others
+    unset = (
+        "Remove-Item Env:CUDA_VISIBLE_DEVICES" if facts.machine.system == "Windows" else "unset CUDA_VISIBLE_DEVICES"
+    )
+    if facts.machine.slurm_job:  # without it, the job could take cards that belong to others
         fix = "Remove the line that sets it: Slurm sets it to the job's own GPUs"
-    elif fit.machine.notebook:
+    elif facts.machine.notebook:
         fix = "Restart the kernel, and before importing torch run\n%env CUDA_VISIBLE_DEVICES=0"
     else:
         fix = f"Remove the line that sets it, or before starting Python run\n{unset}"
     return Finding(
         "cpu.hidden",
         "CUDA_VISIBLE_DEVICES hides every GPU",
-        f'The machine has {_cards(fit)}, numbered from 0, but CUDA_VISIBLE_DEVICES is "{cuda.visible_devices}".',
+        f'The machine has {_cards(facts)}, numbered from 0, but CUDA_VISIBLE_DEVICES is "{cuda.visible_devices}".',
         fix,
         evidence={"visible_devices": cuda.visible_devices},
     )
 
 
-def _no_gpu(fit: Fit, cuda: Cuda) -> Finding:
-    fix = _SWITCHES.get(fit.machine.service or "", "Use a machine with a GPU")
-    if fit.machine.container and not fit.machine.service:
+def _no_gpu(facts: Fit, cuda: Cuda) -> Finding:
+    fix = _SWITCHES.get(facts.machine.service or "", "Use a machine with a GPU")
+    if facts.machine.container and not facts.machine.service:
         fix += ", and start the container with docker run --gpus all"
-    if fit.callback and not fit.command:
+    if facts.callback and not facts.command:
         fix += '. To train on the CPU without this warning: GPUDiag(on_cpu="ignore")'
     return Finding("cpu.no-gpu", "This machine has no GPU", "No GPU was found, so training runs on the CPU.", fix)
 
 
-def _unsupported(fit: Fit, cuda: Cuda) -> Finding | None:
-    if cuda.capability is None or has_kernels(cuda.arch_list, cuda.capability, fit.machine.versions.get("torch_cuda")):
+def _unsupported(facts: Fit, cuda: Cuda) -> Finding | None:
+    if cuda.capability is None or has_kernels(
+        cuda.arch_list, cuda.capability, facts.machine.versions.get("torch_cuda")
+    ):
         return None
     return Finding(
         "cpu.unsupported-gpu",
         "This PyTorch has no kernels for the card",
-        f"The card has compute capability {cuda.capability}, and torch {fit.machine.versions.get('torch')} "
+        f"The card has compute capability {cuda.capability}, and torch {facts.machine.versions.get('torch')} "
         f"was built for {', '.join(cuda.arch_list)}.",
-        _reinstall(fit, cuda.capability),
+        _reinstall(facts, cuda.capability),
         evidence={"capability": cuda.capability, "arch_list": cuda.arch_list},
     )
 
 
-def _not_selected(fit: Fit, cuda: Cuda) -> Finding | None:
-    if fit.device != "cpu" or not cuda.model_seen or _failed_in_start_up(fit):
+def _not_selected(facts: Fit, cuda: Cuda) -> Finding | None:
+    if facts.device != "cpu" or not cuda.model_seen or _failed_in_start_up(facts):
         return None
     device = cuda.other_gpu if cuda.other_gpu in ("mps", "xpu") else "cuda"
-    where = "the command was never seen on one" if fit.command else "the model is on the CPU"
+    where = "the command was never seen on one" if facts.command else "the model is on the CPU"
     return Finding(
         "cpu.not-selected",
         "A GPU is there, but it is not being used",
-        f"The machine has {_cards(fit)}, but {where}.",
-        framework_of(fit).select_device.format(device=device),
+        f"The machine has {_cards(facts)}, but {where}.",
+        framework_of(facts).select_device.format(device=device),
         evidence={"available": device},
     )

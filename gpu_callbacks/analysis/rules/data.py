@@ -14,9 +14,10 @@ from gpu_callbacks.analysis.frames import is_operation
 from gpu_callbacks.analysis.ledger import Entry, host_s, idle_s
 from gpu_callbacks.analysis.predict import fixes
 from gpu_callbacks.analysis.predict.calibration import cause_of, physical_cores, workers_explain_the_wait
-from gpu_callbacks.analysis.predict.plan import Offer
+from gpu_callbacks.analysis.predict.plan import WORTH_A_SETTING, Offer
 from gpu_callbacks.analysis.rule import HEALTHY_GAIN, need_steps, noticeable, per_step_ms, rule, waiter, worth_offering
 from gpu_callbacks.analysis.timeline import known, weighted_mean
+from gpu_callbacks.model.assumptions import RECEIVE_S
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import count, millis
 
@@ -25,7 +26,6 @@ COMPUTING_SHARE = 0.25  # a loader that computes this much is slow by its own wo
 GIL_SHARE = 0.2  # other threads that compute for this much of a fetch are worth naming
 COLD_FACTOR = 2  # a first epoch that waits this much longer read from a cold cache
 FAR_MORE = 1.25  # a cure that gains this much more than workers comes before them
-WORTH_A_SETTING = 1.1  # a smaller predicted gain is within the model's error, unless it is most of what can be had
 WORKERS_TO_TRY = 4  # where the cores are unknown: most machines with a GPU have as many
 FREE_THE_WORKERS = "Free the workers in a worker_init_fn: os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))"
 _GENERIC_CURES = {
@@ -91,7 +91,11 @@ class _SlowLoader:
 
 @rule("data.io-bound", "data.cpu-bound", "data.no-cores", "data.slow")
 def loader_is_too_slow(fit: Evidence) -> Offer | None:
-    """Batches arrive later than the GPU needs them."""
+    """Batches arrive later than the GPU needs them.
+
+    The id comes from how the loader spent its fetching time, by the kernel's counters: mostly neither computing nor
+    waiting for a core (io-bound), computing with cores to spare (cpu-bound), or waiting for a core (no-cores).
+    """
     need_steps(fit)
     if not (parts := _slow_parts(fit)):
         return None
@@ -171,9 +175,9 @@ def _finding(fit: Evidence, slow: _SlowLoader) -> Finding:
 
 
 def _matters(fit: Evidence, part: _Part, entries: list[Entry]) -> bool:
-    """Waiting for workers that the queue hid is no work of the host's, and taking batches from them is unavoidable."""
+    """Whether this part costs enough to name. Taking batches from workers counts only beyond twice its usual cost."""
     if part is _HANDOVER:
-        return noticeable(fit, idle_s(entries) - 2 * fixes.RECEIVE_S * len(fit.train))
+        return noticeable(fit, idle_s(entries) - 2 * RECEIVE_S * len(fit.train))
     if part is _DATASET:
         return slow_for_training(fit)
     if part is _FEEDING and _may_be_work_on_the_gpu(fit, entries):
@@ -194,6 +198,7 @@ def _may_be_work_on_the_gpu(fit: Evidence, entries: list[Entry]) -> bool:
 
 
 def _worthwhile_workers(fit: Evidence, stages: tuple[str, ...]) -> WorkerSetting | None:
+    """A small gain is enough if it is half of all that a loader without any cost would give."""
     unavoidable = (*LOADING, *LAUNCHING, Activity.RESTART, Activity.UNKNOWN, Activity.COPY, Activity.COLLECTIVE)
     other_fixes = fixes.without(*{cause_of(one) for one in fit.ledger.entries if one.cause not in unavoidable})
     if not (setting := best_workers(fit, stages, other_fixes)):

@@ -11,7 +11,7 @@ from gpu_callbacks.analysis.causes.workers import fits_shared_memory
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.ledger import host_s, idle_s
 from gpu_callbacks.analysis.predict import fixes
-from gpu_callbacks.analysis.predict.plan import Offer
+from gpu_callbacks.analysis.predict.plan import WORTH_A_SETTING, Offer
 from gpu_callbacks.analysis.predict.workload import Fix
 from gpu_callbacks.analysis.rule import (
     BUSY_PCT,
@@ -33,14 +33,18 @@ from gpu_callbacks.model.units import millis, percent
 
 FROZEN_PCT = 50  # fewer trainable parameters than this is "most layers are frozen"
 LAUNCH_BOUND_PCT = 60  # with launching alone in its way, a GPU that is busier has little to gain from a larger batch
-BATCH_FACTORS = (2, 4, 8, 16)
+BATCH_FACTORS = (2, 4, 8, 16)  # a still larger batch is too far from the measured one to predict
+NEAR_THE_BEST = 0.9  # of the best speed: the last doubling changes the optimisation for little
 FEWEST_BATCHES = 8  # in an epoch, after the batch has grown
 MEMORY_TO_PLAN_WITH = 0.8  # of the card, leaving room for fragmentation
 
 
 @rule("gpu.frozen-layers")
 def frozen_layers_leave_little_to_do(fit: Evidence) -> Finding | None:
-    """The GPU is under-used, and the same job unfrozen would keep it busy."""
+    """The GPU is under-used, and the same job unfrozen would keep it busy.
+
+    That is measured if the callback saw the job unfrozen, in another epoch or fit, and else estimated.
+    """
     need_util(fit)
     need_steps(fit)
     need(known(fit.train.trainable_pct.max()), "which layers are frozen is unknown: pass model= to track()")
@@ -145,11 +149,15 @@ def _host_work_grows_with_the_batch(fit: Evidence) -> bool:
 
 
 def _best_factor(fit: Evidence, stages: tuple[str, ...]) -> int | None:
-    """The smallest that gives nine tenths of the best speed."""
+    """The smallest that comes near the best speed."""
     factors = [factor for factor in BATCH_FACTORS if _room_for(fit, factor)]
     speedups = {factor: fit.workload.speedup(fixes.with_larger_batches(factor, stages)) for factor in factors}
     best = max(speedups.values(), default=0)
-    return next(factor for factor in factors if speedups[factor] >= 0.9 * best) if best >= 1.1 else None
+    return (
+        next(factor for factor in factors if speedups[factor] >= NEAR_THE_BEST * best)
+        if best >= WORTH_A_SETTING
+        else None
+    )
 
 
 def _room_for(fit: Evidence, factor: int) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from gpu_callbacks.analysis.activity import Activity
@@ -11,7 +12,7 @@ from gpu_callbacks.analysis.causes.workers import STALE_DATASET
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.ledger import idle_s
 from gpu_callbacks.analysis.predict import fixes
-from gpu_callbacks.analysis.predict.plan import SMALLEST_GAIN, Offer
+from gpu_callbacks.analysis.predict.plan import SMALLEST_GAIN, WORTH_A_SETTING, Offer
 from gpu_callbacks.analysis.rule import (
     beyond_the_usual,
     need_a_full_fit,
@@ -26,6 +27,7 @@ from gpu_callbacks.analysis.timeline import STAGES, known
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import duration, memory, millis
 
+SLOWEST_COPY_FACTOR = 10  # times the bus's own time: a call that takes longer is slow for another reason than its size
 _NARROWER = {"float64": "Make the batch float32", "int64": "Send the batch as int32 or uint8, and widen it on the GPU"}
 
 
@@ -54,7 +56,8 @@ def workers_restart_every_epoch(fit: Evidence) -> Offer | None:
     else:
         change = {}
         advice = fit.framework.why_no_persistent_workers
-        if fit.workload.speedup(fixes.without_workers()) >= max(1.1, fit.workload.speedup(kept) ** 0.5):
+        half_of_the_gain = math.sqrt(fit.workload.speedup(kept))
+        if fit.workload.speedup(fixes.without_workers()) >= max(WORTH_A_SETTING, half_of_the_gain):
             change, kept = {"num_workers": 0}, fixes.without_workers()
             advice = fit.framework.loader_call(change)
     finding = Finding(
@@ -90,7 +93,7 @@ def copying_batches_is_slow(fit: Evidence) -> Offer | None:
     batch_mib = loader.batch_mib or loader.batch_gpu_mib
     on_the_wire_s = (batch_mib or 0) * len(fit.rows) / fit.facts.card.pinned_mib_per_s
     # Calls that move a few bytes take the host's time as any launch does.
-    if not beyond_the_usual(fit, min(cost_s, 10 * on_the_wire_s) if batch_mib else cost_s):
+    if not beyond_the_usual(fit, min(cost_s, SLOWEST_COPY_FACTOR * on_the_wire_s) if batch_mib else cost_s):
         return None
     pinned = bool(loader.pin_memory or loader.batch_pinned)
     pinning = fixes.without(Activity.COPY, share=max(0.0, 1 - on_the_wire_s / cost_s) if batch_mib else 0.5)

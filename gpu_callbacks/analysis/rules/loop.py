@@ -25,12 +25,12 @@ from gpu_callbacks.analysis.rule import (
 )
 from gpu_callbacks.model.report import Finding
 
-MOST_EPOCHS_UNSAVED = 10
+MOST_EPOCHS_UNSAVED = 10  # advice to save less often must not put more of a long fit at risk
 _ON_THE_HOST = "Do it less often, on whole tensors on the GPU, or in the Dataset, where workers run it ahead of time"
 
 
-def _charges(fit: Evidence, cause: Activity) -> list[Entry]:
-    """Empty if they cost too little. What happens between steps is known even where what happens in them is not."""
+def _worth_a_fix(fit: Evidence, cause: Activity) -> list[Entry]:
+    """The entries of this cause, or none if they cost too little. Idle time between steps is known without NVML."""
     need_stacks(fit)
     entries = fit.ledger.of(cause)
     if not noticeable(fit, idle_s(entries)):
@@ -72,7 +72,7 @@ def _led_by(offer: Offer, culprit: Culprit) -> Offer:
 
 @rule("loop.host-code")
 def host_code_in_the_loop(fit: Evidence) -> Offer | None:
-    if not (entries := _charges(fit, Activity.HOST_CODE)):
+    if not (entries := _worth_a_fix(fit, Activity.HOST_CODE)):
         return None
     leading, *others = culprits(fit, by_idle_time(entries), "loop")
     work = leading.remedy.work if leading.remedy else "Python or CPU work in the loop"
@@ -83,7 +83,7 @@ def host_code_in_the_loop(fit: Evidence) -> Offer | None:
 @rule("loop.callbacks")
 def slow_callbacks(fit: Evidence) -> Offer | None:
     by_name: dict[str, list[Entry]] = {}
-    for entry in _charges(fit, Activity.CALLBACK):
+    for entry in _worth_a_fix(fit, Activity.CALLBACK):
         by_name.setdefault(entry.site.callback or "", []).append(entry)
     names = [name for name in by_name if worth_offering(fit, by_name[name])]
     if not names:
@@ -108,7 +108,7 @@ def _callback_cure(fit: Evidence, name: str, entries: list[Entry]) -> list[str]:
 
 @rule("loop.cache-clearing")
 def caches_cleared_in_the_loop(fit: Evidence) -> Offer | None:
-    if not (entries := _charges(fit, Activity.CACHE)):
+    if not (entries := _worth_a_fix(fit, Activity.CACHE)):
         return None
     fix = ["Remove the call: PyTorch reuses freed memory by itself"]
     if fit.framework.no_cache_clearing and not locate(by_idle_time(entries)):
@@ -120,7 +120,7 @@ def caches_cleared_in_the_loop(fit: Evidence) -> Offer | None:
 
 @rule("loop.checkpoint")
 def frequent_checkpoints(fit: Evidence) -> Offer | None:
-    if not (entries := _charges(fit, Activity.CHECKPOINT)):
+    if not (entries := _worth_a_fix(fit, Activity.CHECKPOINT)):
         return None
     title = f"{waiter(fit)} is waiting for checkpoints to be saved"
     offer = _offer(fit, "loop.checkpoint", entries, title, _fewer_saves(fit, entries).splitlines())
@@ -143,7 +143,7 @@ def _fewer_saves(fit: Evidence, entries: list[Entry]) -> str:
 
 @rule("loop.recompiles")
 def compiles_again(fit: Evidence) -> Offer | None:
-    if not (entries := _charges(fit, Activity.COMPILE)):
+    if not (entries := _worth_a_fix(fit, Activity.COMPILE)):
         return None
     drop_last = fit.framework.spelled({"drop_last": True})
     fix = [
@@ -159,11 +159,11 @@ def compiles_again(fit: Evidence) -> Offer | None:
 @rule("loop.anomaly-mode")
 def anomaly_detection_left_on(fit: Evidence) -> Offer | None:
     need_stacks(fit)
-    if not (fit.facts.model.anomaly_mode and (entries := _charges(fit, Activity.ANOMALY))):
+    if not (fit.facts.model.anomaly_mode and (entries := _worth_a_fix(fit, Activity.ANOMALY))):
         return None
     by_hand = "Remove torch.autograd.set_detect_anomaly(True) or detect_anomaly(): they are for debugging"
     fix = list(filter(None, [fit.framework.no_anomaly_mode, by_hand]))
     offer = _offer(fit, "loop.anomaly-mode", entries, "Autograd anomaly detection is on", fix)
-    # The sampled lines are the model's operations, not the line that turned it on. Its checks hide among them.
+    # The sampled lines are the model's operations, not the line that turned it on. Its checks run in them too.
     at_best = fixes.at_no_cost(Activity.ANOMALY, Activity.SYNC, *LAUNCHING)
     return replace(offer, finding=replace(offer.finding, location=None), at_best=at_best)

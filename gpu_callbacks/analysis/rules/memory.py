@@ -15,12 +15,14 @@ from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import memory
 
 GROWTH_PARTS = 5  # the floor must rise through each, so a plateau, one jump or a sawtooth is not growth
-FEWEST_GROWTH_PARTS = 3
+FEWEST_GROWTH_PARTS = 3  # two rises in a row: one may be a single jump
+SLOWEST_RISE = 1 / 3  # of the median rate: a part that rises more slowly shows that growth has stopped
 GROWTH_MIB = 32  # less could be a list of losses
 GROWTH_HORIZON = 1000  # it must run out within this many times the steps seen
-NEAR_LIMIT_SHARE = 0.9
+NEAR_LIMIT_SHARE = 0.9  # of the card: fragmentation or one longer batch can take the rest
 LARGE_SHARE = 0.1  # of the card: less cannot be blamed for running out
 LOOKS_FULL_SHARE = 0.5  # of the card: below this, nobody takes its memory for a sign of work
+MOST_SHRINKING = 16  # if so much smaller a batch would not fit either, the batch is probably not the cause
 _UNITS = {"bytes": 2**-20, "KiB": 2**-10, "MiB": 1, "GiB": 2**10}
 _ON_THE_GPU = re.compile(r"\b(CUDA|HIP|MPS|XPU)\b[\w :]{0,20}out of memory|\bCU[A-Z]+_STATUS_ALLOC_FAILED")
 _KEEP_NO_GRAPH = "Look for tensors that outlive their step. Keep loss.item() or output.detach().cpu(), not the tensor"
@@ -58,8 +60,8 @@ def _growth(fit: Evidence) -> Growth | None:
     lowest = [part[np.argmin(allocated[part])] for part in np.array_split(np.arange(len(steps)), parts)]
     rates = np.diff(allocated[lowest]) / np.diff(number[lowest])
     rate, grown = float(np.median(rates)), float(allocated[-1] - allocated[0])
-    still_rising = allocated[-1] - allocated[lowest[-1]] >= rate * (number[-1] - number[lowest[-1]]) / 3
-    if rate <= 0 or rates.min() < rate / 3 or grown < GROWTH_MIB or not still_rising:
+    still_rising = allocated[-1] - allocated[lowest[-1]] >= SLOWEST_RISE * rate * (number[-1] - number[lowest[-1]])
+    if rate <= 0 or rates.min() < SLOWEST_RISE * rate or grown < GROWTH_MIB or not still_rising:
         return None
     if not fit.total_mib:
         return Growth(rate, grown, None)
@@ -154,7 +156,7 @@ def _against_fragmentation(machine: Machine) -> str:
 def _smaller_batch(size: int, wanted_mib: float | None, room_mib: float) -> int:
     """Half, or less if the allocation that failed would fail again."""
     factor = 2
-    while wanted_mib and factor < size and wanted_mib / factor > max(room_mib, wanted_mib / 16):
+    while wanted_mib and factor < size and wanted_mib / factor > max(room_mib, wanted_mib / MOST_SHRINKING):
         factor *= 2
     return max(1, size // factor)
 

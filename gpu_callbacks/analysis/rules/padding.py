@@ -10,7 +10,7 @@ from gpu_callbacks.model.report import Finding
 LARGE_PCT = 40  # below this, no cure gains enough to be worth a change in the order of the samples
 WASTEFUL_PCT = 60  # random batches of ordinary sentences, each padded to its longest, stay below this
 WORTH_A_CURE = 1.2  # times fewer positions
-FEWEST_BATCHES = 3
+FEWEST_BATCHES = 3  # one or two may be unlike the rest
 _WITH_RANKS = "Put samples of like length in a batch, with a sampler that also splits them between the ranks"
 
 

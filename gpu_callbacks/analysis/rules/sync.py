@@ -1,11 +1,17 @@
-"""The host waits for the GPU, and so loses its lead over it."""
+"""The host waits for the GPU, which then has nothing queued and stands idle until the host launches more."""
 
 from __future__ import annotations
 
 from gpu_callbacks.analysis.activity import LOADING, Activity
 from gpu_callbacks.analysis.calltree import by_idle_time, locate, total
 from gpu_callbacks.analysis.causes.culprits import culprits
-from gpu_callbacks.analysis.causes.waits import batch_copies, can_end_every_wait, copy_blocks, read_backs
+from gpu_callbacks.analysis.causes.waits import (
+    SMALLEST_WAIT_SHARE,
+    batch_copies,
+    can_end_every_wait,
+    copy_blocks,
+    read_backs,
+)
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.ledger import idle_s
 from gpu_callbacks.analysis.predict import fixes
@@ -39,14 +45,14 @@ def repeated_synchronisation(fit: Evidence) -> Offer | None:
     cost_s = fit.workload.wall_s() - fit.workload.after(fix).wall_s()
     if not (noticeable(fit, idle_s(calls)) or beyond_the_usual(fit, cost_s)):
         return None
-    if frees_the_host and fit.loader().copy_blocks:  # the fetch that follows this copy is then hidden too
+    if frees_the_host and fit.loader().copy_blocks:  # the fetch that follows this copy then overlaps the GPU too
         fix = fixes.together(fix, fixes.without_waits(LOADING))
     many_calls = idle_s(calls) > cost_s / 2
     sites = by_idle_time(calls) if many_calls else read_backs(fit)
     lines, location, work = [], None, None
     title = "Copying each batch makes the host wait for the GPU"
     if total(sites):
-        leading, *others = culprits(fit, sites, "sync", named_share=0.05)
+        leading, *others = culprits(fit, sites, "sync", named_share=SMALLEST_WAIT_SHARE)
         location, work = leading.location, leading.remedy
         title = f"The host waits for the GPU: {work.work}" if work else "Reading values back drains the GPU's queue"
         lines = (leading.cure or [_READ_ONCE]) + [line for other in others for line in other.also("a read-back")]

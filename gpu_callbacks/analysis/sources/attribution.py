@@ -21,7 +21,7 @@ from gpu_callbacks.model.facts import Site
 
 SLOWEST_MIB_PER_S = 3_000  # pageable copies on real cards move at least this
 MOST_SCALING = 3.0  # a short phase that a few samples caught must not be blown up to all of its time
-ROUNDING_S = 1e-9
+ROUNDING_S = 1e-9  # what is left of a subtraction of equal times
 
 Tier = Callable[[Entry], bool]
 

@@ -12,10 +12,10 @@ from gpu_callbacks.analysis.sources.attribution import phase_in_the_table
 from gpu_callbacks.analysis.timeline import STAGES, Timeline
 
 # Shares of the fit's time. The sound recordings in the tests stay under three quarters of each.
-EXCESS_TOLERANCE = 0.1
+EXCESS_TOLERANCE = 0.1  # a sample at the edge of a phase may be counted in its neighbour
 UNSEEN_TOLERANCE = 0.5  # a sampler that waits long for the GIL loses samples, and those that are left are still true
-NVML_TOLERANCE = 0.15
-CLOCK_TOLERANCE = 0.1
+NVML_TOLERANCE = 0.15  # NVML also counts the short gaps between queued kernels as idle
+CLOCK_TOLERANCE = 0.1  # the GPU's clock and the host's drift apart
 
 
 def disagreement(fit: Timeline, uncorrected: Ledger) -> str | None:

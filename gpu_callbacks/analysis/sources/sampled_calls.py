@@ -25,7 +25,7 @@ from gpu_callbacks.model.facts import Fit, Site
 from gpu_callbacks.model.packages import is_a_frameworks, package_of
 
 LONGEST_LAUNCH_SHARE = 0.2  # of the step: where calls cannot be probed, a line that takes more is no launch
-MOSTLY_PCT = 50
+MOSTLY_PCT = 50  # a call is judged by how it behaved more often than not
 BUSY_TO_IDLE = 4  # a wait is seen this much longer with the GPU busy than idle; CPU work is seen as long with either
 _ASLEEP = ("selectors.", "threading.", "queue.", ".poll", "._poll", ".wait")
 _COLLECTIVES = ("torch.distributed.", "torch.nn.parallel.")

@@ -16,7 +16,7 @@ from gpu_callbacks.model.tables import Floats
 from gpu_callbacks.readers.traces.file import Arguments, Event
 from gpu_callbacks.readers.traces.spans import Indexes, Mask, Spans
 
-NO_CORRELATION = -1
+NO_CORRELATION = -1  # real correlation ids are never negative
 LONGEST_US = 1e18  # far beyond any clock's reading, and small enough that sums of times stay finite
 _NO_ARGUMENTS = Arguments()
 

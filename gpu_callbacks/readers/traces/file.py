@@ -14,7 +14,7 @@ import msgspec
 from gpu_callbacks.storage.files import refusal
 
 LIMIT_MIB = 1024  # of JSON, whether or not the file is compressed
-_START, _CHUNK = 1 << 14, 1 << 20
+_START, _CHUNK = 1 << 14, 1 << 20  # bytes: enough to recognise a trace by, and how many are read at a time
 _GZIP = b"\x1f\x8b"
 _JSON = re.compile(r'\{\s*["}]|\[\s*[{\]]')
 # The profiler prints a rate over no time as C++ does, which is not JSON.

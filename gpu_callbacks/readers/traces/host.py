@@ -109,9 +109,9 @@ class Host:
         if not len(self._card.launches):
             return NEVER
         without_cuda = self._tensor_operators - self._tensor_operators.holding(self._calls.middles())
-        turns = np.unique(np.append(self._operators.begins, self._operators.ends))
-        is_long = np.diff(turns) > PAUSE_S
-        return without_cuda & Spans.of(turns[:-1][is_long], turns[1:][is_long])
+        changes = np.unique(np.append(self._operators.begins, self._operators.ends))
+        is_long = np.diff(changes) > PAUSE_S
+        return without_cuda & Spans.of(changes[:-1][is_long], changes[1:][is_long])
 
     def _emptying_the_cache(self, steps: Spans) -> Spans:
         """PyTorch frees memory between operators only when it is told to, unless it caches none at all."""

@@ -23,8 +23,8 @@ from gpu_callbacks.readers.traces.steps import Steps, find_steps
 from gpu_callbacks.storage.files import refusal
 
 SAMPLES = 200  # of equal length, so that their mean is the utilisation
-SHORTEST_S = 1e-6
-MOST_RANKS = 1 << 20
+SHORTEST_S = 1e-6  # the resolution of a trace's clock
+MOST_RANKS = 1 << 20  # no job has more, so a larger number is a damaged file
 
 
 def read_trace(path: Path) -> RunData:

@@ -24,8 +24,8 @@ def sites_of(host: Host, stacks: Stacks, steps: Steps, idle: Spans) -> list[Site
     """Of the steps after start-up."""
     operations = host.operations(steps.steady)
     names: list[Operation] = [*operations, "launch"]
-    turns = [times for spans in (*operations.values(), host.fetches) for times in (spans.begins, spans.ends)]
-    edges = np.unique(np.concatenate([steps.edges, stacks.times, *turns]))
+    changes = [times for spans in (*operations.values(), host.fetches) for times in (spans.begins, spans.ends)]
+    edges = np.unique(np.concatenate([steps.edges, stacks.times, *changes]))
     edges = edges[(edges >= steps.edges[steps.startup]) & (edges <= steps.ends[-1])]
     # Nothing changes on the host between two of these edges.
     begins = edges[:-1]

@@ -20,12 +20,12 @@ class Remedy:
     code: str = ""  # runs as pasted, imports included
 
 
-def remedy_for(site: Site, where: Where, fit: Fit) -> Remedy | None:
+def remedy_for(site: Site, where: Where, facts: Fit) -> Remedy | None:
     """None where the work is not one that we know."""
-    row = next((row for row in ROWS if where in row.where and row.sign(site, fit)), None)
+    row = next((row for row in ROWS if where in row.where and row.sign(site, facts)), None)
     if row is None:
         return None
-    image = loader_of(site, fit).image
+    image = loader_of(site, facts).image
     work = Template(row.work).substitute(images=f"{image}s" if image else "images")
-    code = CODE_BY_FRAMEWORK.get((row.name, fit.framework or fit.source), row.code)
+    code = CODE_BY_FRAMEWORK.get((row.name, facts.framework or facts.source), row.code)
     return Remedy(row.name, work, row.cure, "\n".join(code))

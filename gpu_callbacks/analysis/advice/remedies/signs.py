@@ -78,9 +78,9 @@ def without(sign: Sign) -> Sign:
 
 
 def _among(sign: Sign, shared: Callable[[Site], object]) -> Sign:
-    def test(site: Site, fit: Fit) -> bool:
+    def test(site: Site, facts: Fit) -> bool:
         own = shared(site)
-        return any(shared(other) == own and sign(other, fit) for other in (site, *fit.sites))
+        return any(shared(other) == own and sign(other, facts) for other in (site, *facts.sites))
 
     return test
 
@@ -98,44 +98,44 @@ def in_the_same_phase(sign: Sign) -> Sign:
     return _among(sign, lambda site: (site.stage, site.phase))
 
 
-def in_a_loop(site: Site, fit: Fit) -> bool:
+def in_a_loop(site: Site, facts: Fit) -> bool:
     return site.loop_over is not None
 
 
-def in_a_loop_over_locals(site: Site, fit: Fit) -> bool:
-    """So the number of turns may come from the batch, and is no constant or setting."""
+def in_a_loop_over_locals(site: Site, facts: Fit) -> bool:
+    """The loop's length may then come from the batch, and is not a constant or a setting."""
     return bool(site.loop_over)
 
 
-def between_epochs(site: Site, fit: Fit) -> bool:
+def between_epochs(site: Site, facts: Fit) -> bool:
     return bool(site.between_epochs)
 
 
-def slow_in_each_step(site: Site, fit: Fit) -> bool:
+def slow_in_each_step(site: Site, facts: Fit) -> bool:
     if site.first_step is None or site.last_step is None:
         return False
     return site.seconds / (site.last_step - site.first_step + 1) >= SLOW_LINE_S
 
 
-def loader_of(site: Site, fit: Fit) -> Loader:
-    return fit.loaders.get(site.stage, Loader())
+def loader_of(site: Site, facts: Fit) -> Loader:
+    return facts.loaders.get(site.stage, Loader())
 
 
-def images_are_small(site: Site, fit: Fit) -> bool:
-    size = re.match(r"(\d+)×(\d+)", loader_of(site, fit).image or "")
+def images_are_small(site: Site, facts: Fit) -> bool:
+    size = re.match(r"(\d+)×(\d+)", loader_of(site, facts).image or "")
     return size is not None and int(size[1]) * int(size[2]) < LARGE_IMAGE_PIXELS
 
 
-def samples_are_small(site: Site, fit: Fit) -> bool:
-    loader = loader_of(site, fit)
+def samples_are_small(site: Site, facts: Fit) -> bool:
+    loader = loader_of(site, facts)
     batch_mib = (loader.batch_mib or 0) + (loader.batch_gpu_mib or 0)
     return bool(batch_mib and loader.batch_size and batch_mib / loader.batch_size <= SMALL_SAMPLE_MIB)
 
 
-def on_a_gpu(site: Site, fit: Fit) -> bool:
-    return fit.on_cuda
+def on_a_gpu(site: Site, facts: Fit) -> bool:
+    return facts.on_cuda
 
 
-def card_has_bf16(site: Site, fit: Fit) -> bool:
-    major = (fit.card.capability or "").partition(".")[0]
+def card_has_bf16(site: Site, facts: Fit) -> bool:
+    major = (facts.card.capability or "").partition(".")[0]
     return major.isdecimal() and int(major) >= FIRST_WITH_BF16

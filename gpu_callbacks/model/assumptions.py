@@ -1,0 +1,20 @@
+"""Figures about a machine that predictions need, and that a fit does not measure.
+
+Most describe workers that do not run yet. Once workers run, their start, their time for a batch and the hand-over are
+measured, and the ledger holds those. `benchmarks/assumptions.py` times the first five on any machine.
+"""
+
+# Fitted to fits on the simulated GPU, on one Linux machine with two vCPUs. None has been checked on many cores.
+FORK_S = 0.04  # to start and to stop one forked worker
+SPAWN_S = 3.0  # to start a spawned worker, which imports torch and the user's script again
+HANDOVER_S = 0.001  # for a worker to put any batch into shared memory
+HANDOVER_S_PER_MIB = 0.0007  # and on top of that, for the batch's size
+RECEIVE_S = 0.002  # for the training thread to take a batch from a worker
+STEP_OVERHEAD_S = 0.001  # work in a step that is shorter than this is mostly function calls, not copying samples
+OVERHEAD_PER_SAMPLE = 1 / 3  # the share of such work that grows with the batch
+SHARED_CORE_YIELD = 0.85  # the useful share of the cores' time when the training thread competes with workers for them
+
+# Not measured by us.
+SECOND_THREAD_YIELD = 0.3  # what a core's second hyperthread adds to it at best, by Intel's own figure
+FORKED_MIB, SPAWNED_MIB = 150.0, 700.0  # a cautious guess at one worker's RAM; a spawned one has its own torch
+NVML_LAG_S = 0.1  # a utilisation reading is of a period that ended about this long ago; NVML's periods are 1/6 to 1 s
