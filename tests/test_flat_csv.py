@@ -192,6 +192,14 @@ def test_to_csv_onto_the_out_file_only_adds_what_is_missing(tmp_path):
     assert_same(read(path), as_loaded(RunData.join([renumbered(run, number) for number, run in enumerate(runs)])))
 
 
+def test_the_out_file_gains_each_log_once_though_none_has_a_start_time(tmp_path):
+    open_writer(path := tmp_path / "run.csv").append(make_run())
+    for utilisation in (10, 90, 10):
+        (tmp_path / "log.csv").write_text("index, utilization.gpu [%]\n" + f"0, {utilisation} %\n" * 5)
+        write_csv(read(tmp_path / "log.csv"), path)
+    assert read(path).samples.query("fit > 0").gpu_util_pct.tolist() == [10] * 5 + [90] * 5
+
+
 def test_to_csv_replaces_an_earlier_export(tmp_path):
     write_csv(make_run(), tmp_path / "run.csv")
     later = make_run(started=2e9, seed=1)

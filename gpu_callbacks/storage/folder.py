@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from gpu_callbacks.model.epochs import EpochTally
 from gpu_callbacks.model.facts import Fit
@@ -18,6 +16,7 @@ from gpu_callbacks.model.tables import EPOCH_COLUMNS, SAMPLE_COLUMNS, STEP_COLUM
 from gpu_callbacks.storage.facts import FactsSchedule
 from gpu_callbacks.storage.files import LOCK_PATIENCE_S, locked, refusal
 from gpu_callbacks.storage.growing import GrowingTable, Part
+from gpu_callbacks.storage.identity import Identity, identity_in
 from gpu_callbacks.storage.manifest import EPOCHS, MANIFEST, SAMPLES, STEPS, FitAndRank, Manifest
 
 
@@ -54,7 +53,7 @@ class FolderWriter:
         with self._opened(patience_s) as manifest:
             if self._number is None:
                 # A `save` may have come before the first append.
-                saved = [key for fit in part.fits for key in _stored_as(fit, None, manifest)]
+                saved = [key for fit in part.fits for key in manifest.find(Identity.of(fit))]
                 running = [number for number, rank in saved if not manifest.entries[number, rank].finished]
                 self._number = min(running, default=self._next_number(manifest))
             self._store([_Placed(fit, self._number) for fit in part.fits], part, manifest)
@@ -65,11 +64,11 @@ class FolderWriter:
             free = self._next_number(manifest)
             placed: list[_Placed] = []
             for own_number in data.numbers:
-                ranks = [(fit, _digest(data, fit)) for fit in data.ranks(own_number)]
-                known = {number for fit, digest in ranks for number, _ in _stored_as(fit, digest, manifest)}
+                ranks = [(fit, identity_in(data, fit)) for fit in data.ranks(own_number)]
+                known = {number for _, identity in ranks for number, _ in manifest.find(identity)}
                 number = min(known - {one.number for one in placed}, default=max(free, own_number))
                 free = max(free, number + 1)
-                placed += [_Placed(fit, number, digest) for fit, digest in ranks]
+                placed += [_Placed(fit, number, identity.digest) for fit, identity in ranks]
             self._store(placed, data, manifest)
 
     @contextmanager
@@ -126,23 +125,3 @@ class FolderWriter:
         tally.add(one.fit, steps, samples)
         epochs = tally.take_rows(one.fit, with_current=one.fit.ended)
         self._epochs.add(one.key, {name: np.array([row[name] for row in epochs], float) for name in EPOCH_COLUMNS})
-
-
-def _stored_as(fit: Fit, digest: str | None, manifest: Manifest) -> list[FitAndRank]:
-    """Where the folder holds this fit."""
-    if fit.started is None and digest is None:
-        return []
-    return [
-        (number, rank)
-        for (number, rank), entry in manifest.entries.items()
-        if (rank, entry.started, entry.other_keys.get("digest")) == (fit.rank, fit.started, digest)
-        and (digest or entry.callback == fit.callback)
-    ]
-
-
-def _digest(data: RunData, fit: Fit) -> str | None:
-    """A log, or a flat CSV without its details, may have no start of its own, so its rows identify it."""
-    if fit.started is not None and fit.source != "nvidia-smi":
-        return None
-    hashes = (pd.util.hash_pandas_object(rows.drop(columns="fit"), index=False) for rows in data.rows(fit))
-    return hashlib.sha256(b"".join(rows.to_numpy().tobytes() for rows in hashes)).hexdigest()[:16]

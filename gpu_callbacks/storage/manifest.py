@@ -9,6 +9,7 @@ from typing import Any
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.storage.facts import as_fit, from_json, stored_fields, to_json
 from gpu_callbacks.storage.files import FileCache, open_text, refusal, replacing
+from gpu_callbacks.storage.identity import Identity
 
 FORMAT = 1
 MAX_MANIFEST_MIB = 64
@@ -26,14 +27,14 @@ class Entry:
     """One fit on one rank: its line of the file, and what a writer needs to know without decoding that line."""
 
     line: bytes
-    callback: str | None
-    started: float | None
+    identity: Identity
     finished: bool
     other_keys: dict[str, Any]  # `digest`, `sites_apart`, and the keys of a later release
 
     @classmethod
-    def of(cls, fit: Fit, other_keys: dict[str, Any]) -> Entry:
-        return cls(to_json(stored_fields(fit) | other_keys), fit.callback, fit.started, fit.finished, other_keys)
+    def of(cls, fit: Fit, stored: dict[str, Any]) -> Entry:
+        other_keys = {key: value for key, value in stored.items() if key not in Fit.__dataclass_fields__}
+        return cls(to_json(stored), Identity.of(fit, other_keys.get("digest")), fit.finished, other_keys)
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,15 @@ class Manifest:
         if manifest := _manifests.get(path, status):
             return manifest
         document = _read_document(path)
-        entries = {}
-        for fit, stored in zip(_fits_of(path, document), document.pop("fits"), strict=True):
-            other_keys = {key: value for key, value in stored.items() if key not in Fit.__dataclass_fields__}
-            entries[fit.fit, fit.rank] = Entry(to_json(stored), fit.callback, fit.started, fit.finished, other_keys)
+        fits = zip(_fits_of(path, document), document.pop("fits"), strict=True)
+        entries = {(fit.fit, fit.rank): Entry.of(fit, stored) for fit, stored in fits}
         _manifests.put(path, status, manifest := cls(entries, document))
         return manifest
+
+    def find(self, identity: Identity) -> list[FitAndRank]:
+        if identity.started is None and identity.digest is None:
+            return []
+        return [key for key, entry in self.entries.items() if entry.identity == identity]
 
     def write_with(self, path: Path, fits: list[tuple[Fit, str | None]]) -> Manifest:
         """Store these fits too, each with its digest if it has one, and return the manifest that results."""
@@ -68,7 +72,7 @@ class Manifest:
             if _SITES_APART in other_keys or (fit.sites and size > INLINE_BYTES):
                 _write_sites(path, fit)
                 fit, other_keys[_SITES_APART] = replace(fit, sites=[]), True
-            entries[fit.fit, fit.rank] = entry = Entry.of(fit, other_keys)
+            entries[fit.fit, fit.rank] = entry = Entry.of(fit, stored_fields(fit) | other_keys)
             size += len(entry.line)
         if entries == self.entries and path.exists():
             return self

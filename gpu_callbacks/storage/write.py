@@ -7,7 +7,6 @@ from collections import deque
 from pathlib import Path
 
 from gpu_callbacks.model.errors import InputError
-from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.storage.details import written_by_out
 from gpu_callbacks.storage.files import LOCK_PATIENCE_S, LockHeldError, is_flat, open_text, refusal
@@ -15,6 +14,7 @@ from gpu_callbacks.storage.flat import FlatWriter, replace_flat
 from gpu_callbacks.storage.flat_reader import flat_layout, read_flat
 from gpu_callbacks.storage.folder import FolderWriter
 from gpu_callbacks.storage.growing import Part
+from gpu_callbacks.storage.identity import identity_in
 from gpu_callbacks.storage.manifest import refuse_part_of_a_folder
 from gpu_callbacks.storage.sheet import open_sheet
 
@@ -78,18 +78,13 @@ def _is_an_out_file(path: Path) -> bool:
 def _add_missing_fits(data: RunData, path: Path) -> None:
     with open_sheet(path) as sheet:
         stored = read_flat(sheet, sheet.require_header(flat_layout))
-    begun = {_identity(stored, fit) for fit in stored.fits}
-    ended = {_identity(stored, fit) for fit in stored.fits if fit.ended}
+    begun = {identity_in(stored, fit) for fit in stored.fits}
+    ended = {identity_in(stored, fit) for fit in stored.fits if fit.ended}
     for number in data.numbers:
         ranks = data.ranks(number)
         # The writer of a running fit will add the rest. One that ended unfinished in the file is added whole.
-        if _identity(data, ranks[0]) not in (ended if ranks[0].ended else begun):
+        if identity_in(data, ranks[0]) not in (ended if ranks[0].ended else begun):
             FlatWriter(path).append(RunData(ranks, data.steps, data.samples), LOCK_PATIENCE_S, last=True)
-
-
-def _identity(data: RunData, fit: Fit) -> tuple[object, ...]:
-    steps, _ = data.arrays(fit)
-    return fit.callback, fit.rank, fit.started, str(steps["timestamp"][:1])
 
 
 def _expanded(path: Path) -> Path:
