@@ -365,11 +365,15 @@ def test_run_json_stays_small_however_many_sites_the_fits_have(tmp_path):
     assert last.sites == [] and "9-0.json is missing" in last.faults["reading the stack samples"]
 
 
-def test_a_folder_of_format_1_gains_a_fit(tmp_path):
-    folder = shutil.copytree(Path(__file__).parent / "fixtures/format-1", tmp_path / "run")
-    before, later = read(folder), make_run(started=2e9)
-    open_writer(folder).append(later)
-    assert_same(read(folder), RunData.join([before, renumbered(later, 2)]))
+@pytest.mark.parametrize("stored", sorted(Path(__file__).parent.glob("fixtures/format-*")), ids=lambda path: path.name)
+def test_what_a_release_wrote_gains_a_fit_and_keeps_its_own(stored, tmp_path):
+    path = (shutil.copytree if stored.is_dir() else shutil.copy)(stored, tmp_path / stored.name)
+    before, later = read(path), make_run(started=2e9)
+    open_writer(path).append(later)
+    after, expected = read(path), RunData.join([before, renumbered(later, len(before.fits))])
+    assert after.fits[:-1] == before.fits
+    assert_same_rows(after.steps, expected.steps)
+    assert_same_rows(after.samples, expected.samples)
 
 
 def test_the_facts_of_a_running_fit_are_never_more_than_a_tenth_behind(tmp_path):

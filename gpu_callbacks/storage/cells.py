@@ -8,6 +8,8 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from urllib.parse import quote, unquote
 
+LARGEST_EXACT_INT = 2**53  # beyond it, a float skips whole numbers
+
 # Each maps the units that a quantity may be written in to its factor. nvidia-smi and its users say MB for MiB.
 Units = Mapping[str, float]
 PLAIN: Units = {}
@@ -94,7 +96,7 @@ def escaped(text: str) -> str:
 
 def unescaped(cell: str) -> str | float:
     text = cell.strip()
-    if text[:1].isdigit():  # Spares a million timestamps the pattern below.
+    if text[:1].isdigit():  # Most text is timestamps, and matching each against a pattern would be slow.
         return text
     if not text.startswith("'"):
         return math.nan if _UNKNOWN.fullmatch(text) else text
@@ -105,7 +107,10 @@ def unescaped(cell: str) -> str | float:
 
 
 def looks_cut(last: str, earlier: Sequence[str]) -> bool:
-    """Whether a file's very last cell, which no line end follows, is shorter or ends otherwise than those above."""
+    """Whether a file's last cell, which has no line end after it, seems cut short beside the cells above it.
+
+    Below "250 MiB" and "1024 MiB", both "10" and "1024 Mi" do.
+    """
 
     def ending(cell: str) -> str:
         return "0" if cell[-1:].isdigit() else cell[-1:]

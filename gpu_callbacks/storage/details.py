@@ -20,11 +20,13 @@ import numpy as np
 from gpu_callbacks.model.epochs import Arrays
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.tables import MAYBE_INT, SAMPLE_COLUMNS
+from gpu_callbacks.storage.cells import LARGEST_EXACT_INT
 from gpu_callbacks.storage.facts import as_fit, from_json, to_json
+from gpu_callbacks.storage.files import MIB
 
 BY_OUT, BY_TO_CSV = "out", "csv"
 CELL_CHARS = 30_000  # A spreadsheet's cell holds 32,767.
-MAX_UNPACKED_MIB = 256  # of one fit on one rank
+MAX_UNPACKED_MIB = 256  # for one fit on one rank, so that a small damaged cell cannot unpack to fill the RAM
 _CELL = re.compile(rf"(?:{BY_OUT}|{BY_TO_CSV})\.(\d{{1,9}})\.(\d{{1,9}})\.([A-Za-z0-9+/=]+)")
 _SAMPLED = [name for name in SAMPLE_COLUMNS if name not in ("fit", "rank")]
 
@@ -54,7 +56,7 @@ def pack(writer: str, number: int, steps: int, fit: Fit | None, samples: Arrays)
 
 def unpack(cells: Iterable[str]) -> Details:
     """From all the cells of one fit on one rank. Raises ValueError if one is missing or changed."""
-    parcels, room = [], MAX_UNPACKED_MIB << 20
+    parcels, room = [], MAX_UNPACKED_MIB * MIB
     for text in _joined(cells):
         document = _decompressed(text, room)
         room -= len(document)
@@ -104,7 +106,9 @@ def _samples_of(parcel: _Parcel) -> Arrays:
     count = max(map(len, stored.values()), default=0)
     samples = {name: np.array(stored.get(name, [None] * count), float) for name in _SAMPLED}
     for name, column in samples.items():
-        not_whole = SAMPLE_COLUMNS[name] == MAYBE_INT and ((column % 1 > 0) | (np.abs(column) > 2**53)).any()
+        not_whole = (
+            SAMPLE_COLUMNS[name] == MAYBE_INT and ((column % 1 > 0) | (np.abs(column) > LARGEST_EXACT_INT)).any()
+        )
         if len(column) != count or not_whole:
             raise ValueError(f"the samples of {name} do not fit their column")
     return samples

@@ -11,10 +11,12 @@ import numpy as np
 
 from gpu_callbacks.model.facts import Fit, Line, Site
 
-# A fit has hundreds of these, and most of their fields are at their defaults.
+# A fit has hundreds of sites and lines, so their fields that are at their defaults are not stored.
 _LEFT_OUT: dict[type, dict[str, Any]] = {Site: vars(Site()), Line: vars(Line())}
+_LARGEST_INT = np.iinfo(np.int64).max
+_SHOWN_DIGITS = 20  # one more than a 64-bit integer has
 _FLOATS = (float, np.floating)
-REWRITE_AFTER_GROWTH = 1.1
+REWRITE_AFTER_GROWTH = 1.1  # so the facts of a killed fit cover at least nine tenths of it
 
 
 def to_json(value: object) -> bytes:
@@ -45,7 +47,7 @@ class FactsSchedule:
         self._next_s = 0.0
 
     def due(self, fit: Fit) -> bool:
-        """A yes counts as a write."""
+        """Whether to store the facts now. After a yes, the caller must store them."""
         wall_s = fit.wall_s or 0
         if wall_s < self._next_s and not fit.ended:
             return False
@@ -66,11 +68,11 @@ def _plain(value: object) -> Any:
 
 def _finite(text: str) -> float:
     if math.isinf(value := float(text)):
-        raise ValueError(f"{text[:20]} is too large a number")
+        raise ValueError(f"{text[:_SHOWN_DIGITS]} is too large a number")
     return value
 
 
 def _whole(text: str) -> int:
-    if abs(value := int(text)) >= 2**63:
-        raise ValueError(f"{text[:20]} is too large a number")
+    if abs(value := int(text)) > _LARGEST_INT:
+        raise ValueError(f"{text[:_SHOWN_DIGITS]} is too large a number")
     return value

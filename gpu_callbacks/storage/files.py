@@ -8,6 +8,7 @@ import os
 import re
 import stat
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,9 +20,13 @@ from gpu_callbacks.model.errors import InputError
 
 T = TypeVar("T")
 
-CACHED_FILES = 16
+MIB = 2**20
+CACHED_FILES = 16  # enough for a process that writes to a few runs in turn, at four files each
+EXCERPT_CHARS = 60  # leaves room on the message's line for the path and the cause
+SNIFFED_BYTES = 64  # enough to tell an archive, binary data or the encoding
+REPLACE_TRIES, REPLACE_PAUSE_S = 20, 0.1  # a virus scanner is done with a small file within two seconds
 LOCK_PATIENCE_S = 5.0  # a writer holds the lock for milliseconds, or for seconds if it meets a long run or a busy disk
-LOCK_POLL_S = 0.05  # as filelock polls
+LOCK_POLL_S = 0.05  # filelock's own interval
 _ARCHIVES = {
     b"PK\x03\x04": "a workbook or a zip archive: save the sheet as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "a workbook: save the sheet as CSV",
@@ -39,23 +44,23 @@ def is_flat(out: Path) -> bool:
 
 
 def refusal(path: Path, cause: str) -> InputError:
-    """One printable line, whatever the path and the file hold."""
+    """An error of one printable line, whatever characters the path and the cause have."""
     return InputError("".join(c if c.isprintable() else ascii(c)[1:-1] for c in f"{path}: {cause}"))
 
 
 def excerpt(value: object) -> str:
     text = str(value).strip()
-    return repr(text if len(text) <= 60 else text[:57] + "...")
+    return repr(text if len(text) <= EXCERPT_CHARS else text[: EXCERPT_CHARS - len("...")] + "...")
 
 
 def open_text(path: Path, limit_mib: int | None) -> TextIO:
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise refusal(path, "not a regular file")
-    if limit_mib and status.st_size > limit_mib << 20:
-        raise refusal(path, f"too large: {status.st_size / 2**20:.0f} MiB, and the limit is {limit_mib} MiB")
+    if limit_mib and status.st_size > limit_mib * MIB:
+        raise refusal(path, f"too large: {status.st_size / MIB:.0f} MiB, and the limit is {limit_mib} MiB")
     with path.open("rb") as file:
-        start = file.read(64)
+        start = file.read(SNIFFED_BYTES)
     for magic, cause in _ARCHIVES.items():
         if start.startswith(magic):
             raise refusal(path, f"the file is {cause}")
@@ -86,9 +91,12 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 
 @contextmanager
-def replacing(path: Path, draft_name: str) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole."""
-    draft = path.with_name(draft_name)
+def replacing(path: Path, draft_name: str | None = None) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole.
+
+    A writer that holds the lock can give a fixed `draft_name`, so that it overwrites what a killed one left behind.
+    """
+    draft = path.with_name(draft_name or f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("wb") as file:
             yield file
@@ -100,15 +108,15 @@ def replacing(path: Path, draft_name: str) -> Iterator[BinaryIO]:
 
 def _replace(draft: Path, path: Path) -> None:
     """Windows refuses while a reader or a virus scanner has the file open."""
-    for _ in range(20):
+    for _ in range(REPLACE_TRIES):
         with suppress(PermissionError):
             return os.replace(draft, path)
-        time.sleep(0.1)
+        time.sleep(REPLACE_PAUSE_S)
     os.replace(draft, path)
 
 
 def sync(file: BinaryIO) -> None:
-    """A pre-empted machine loses whatever is only in its page cache."""
+    """Write through to the disk: a rented machine that is pre-empted loses what is only in its page cache."""
     file.flush()
     try:
         os.fsync(file.fileno())

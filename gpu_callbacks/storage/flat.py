@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import shutil
-import sys
-import uuid
 from collections import defaultdict
 from pathlib import Path
 
@@ -19,8 +15,9 @@ from gpu_callbacks.storage.facts import FactsSchedule
 from gpu_callbacks.storage.files import locked, replacing
 from gpu_callbacks.storage.growing import GrowingTable, Part, header_line, write_rows
 from gpu_callbacks.storage.manifest import refuse_part_of_a_folder
+from gpu_callbacks.storage.upgrade import add_missing_columns
 
-# A short number comes last, since a cut line is told from a whole one by its last cell.
+# The last column is a short number, since the last cell is what shows whether a line was cut short by a kill.
 ADDED_COLUMNS = {"framework": TEXT, "callback": TEXT, "details": TEXT, "local_ranks": MAYBE_INT}
 FLAT_COLUMNS = STEP_COLUMNS | ADDED_COLUMNS
 
@@ -38,19 +35,19 @@ class FlatWriter:
         if not self._prepared:
             refuse_part_of_a_folder(self._table.path)
             self._table.path.parent.mkdir(parents=True, exist_ok=True)
-            _add_missing_columns(self._table.path, patience_s)
+            add_missing_columns(self._table.path, FLAT_COLUMNS, patience_s)
             self._prepared = True
         with self._table.open(create=True) as file, locked(file, patience_s):
             self._table.catch_up()
             for fit in part.fits:
                 if rows := self._ranks[fit.rank].take(fit, *part.arrays(fit), last=last or fit.ended):
-                    if self._number is None:  # Only a row can claim a number here.
+                    if self._number is None:  # A flat file has no list of fits, so the first row takes the number.
                         self._number = self._table.next_number()
                     self._table.add((self._number, fit.rank), rows)
 
 
 def replace_flat(data: RunData, path: Path) -> None:
-    with replacing(path, _draft_name()) as file:
+    with replacing(path) as file:
         file.write(header_line(FLAT_COLUMNS))
         for fit in data.fits:
             write_rows(file, FLAT_COLUMNS, _FlatRows(details.BY_TO_CSV).take(fit, *data.arrays(fit), last=True))
@@ -67,7 +64,7 @@ class _FlatRows:
         self._waiting_samples: Arrays = {}
 
     def take(self, fit: Fit, steps: Arrays, samples: Arrays, *, last: bool) -> Arrays:
-        """The rows to write now, if any. The newest step waits, so that the final facts have a row to go on."""
+        """The rows to write now, if any. The newest step is held back, so that the final facts have a row."""
         steps = _one_after_the_other(self._waiting_steps, steps)
         samples = _one_after_the_other(self._waiting_samples, samples)
         count = len(steps["fit"]) if last else len(steps["fit"]) - 1
@@ -83,7 +80,7 @@ class _FlatRows:
 
 
 def _with_added_columns(fit: Fit, steps: Arrays, cells: list[str]) -> Arrays:
-    """The cells go on the last rows. A fit with fewer steps than cells gets rows that are no steps."""
+    """The `details` cells go on the last rows. If there are more cells than steps, rows without a step are added."""
     count = max(len(steps["fit"]), len(cells))
     if padding := count - len(steps["fit"]):
         steps = {name: np.append(column, np.full(padding, np.nan)) for name, column in steps.items()}
@@ -101,25 +98,3 @@ def _one_after_the_other(first: Arrays, second: Arrays) -> Arrays:
     if not first:
         return second
     return {name: np.concatenate([column, second[name]]) for name, column in first.items()}
-
-
-def _add_missing_columns(path: Path, patience_s: float) -> None:
-    """Release 0.1 wrote the columns of the steps alone. Its rows get empty cells for the others."""
-    old = GrowingTable(Path(os.path.realpath(path)), STEP_COLUMNS)
-    with old.open(create=True) as file, locked(file, patience_s):
-        replaced_meanwhile = not os.path.samestat(os.fstat(file.fileno()), old.path.stat())
-        if replaced_meanwhile or not old.starts_with_its_header():
-            return
-        old.catch_up()
-        file.seek(0)
-        file.readline()
-        with replacing(old.path, _draft_name()) as draft:
-            shutil.copymode(old.path, draft.name)
-            draft.write(header_line(FLAT_COLUMNS))
-            draft.writelines(line.rstrip(b"\r\n") + b"," * len(ADDED_COLUMNS) + b"\n" for line in file if line.strip())
-            if sys.platform == "win32":  # It replaces no file that is open, which also keeps other writers out.
-                file.close()
-
-
-def _draft_name() -> str:
-    return f".{uuid.uuid4().hex}.tmp"

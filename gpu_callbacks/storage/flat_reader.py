@@ -1,4 +1,4 @@
-"""Reads a flat CSV. A fit whose `details` are whole and fit its rows gets back its facts and its samples."""
+"""Reads a flat CSV. A fit gets back its facts and samples if its `details` are whole and match its rows."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gpu_callbacks.storage.flat import FLAT_COLUMNS
 from gpu_callbacks.storage.sheet import Header, Layout, Sheet
 from gpu_callbacks.storage.tables import as_steps, layout_of, read_step_cells, step_layout, timestamps_in_utc, typed
 
-MAX_FITS = 10_000  # Each rank counts.
+MAX_FITS = 10_000  # counting each rank. Each is read by itself, so a wrong `fit` column would take minutes
 FRAMEWORKS = ("fastai", "lightning", "loop", "transformers")
 ENOUGH_OF_THE_TIME = 0.9  # With more rows missing, a cost's share of the fit would come out too small.
 _READING_DETAILS = "reading the column details"
@@ -74,7 +74,7 @@ def _from_the_columns(rows: pd.DataFrame, world_sizes: dict[int, int]) -> Fit:
 
 def _with_details(fit: Fit, steps: pd.DataFrame, cells: list[str]) -> tuple[Fit, Arrays]:
     """The stored facts and samples, or else `fit` with a fault that says why they are not used."""
-    if not (cells or fit.framework or fit.callback):  # Release 0.1 wrote none of these.
+    if not (cells or fit.framework or fit.callback):  # A table of steps alone never had details to lose.
         return replace(fit, callback=_callback_of_its_own(fit, steps)), {}
     try:
         stored = details.unpack(cells)
@@ -99,6 +99,6 @@ def _reduced(fit: Fit, steps: pd.DataFrame, reason: str) -> Fit:
 
 
 def _callback_of_its_own(fit: Fit, steps: pd.DataFrame) -> str:
-    """Nothing shows that this fit belongs with another, so its name is one that no other has."""
+    """Fits of one callback are compared with each other. This fit's is not known, so it gets a unique name."""
     timings = steps[["time_s", "data_ms"]].to_numpy().tobytes()
     return f"unknown-{fit.fit}-{zlib.crc32(timings):08x}"

@@ -73,14 +73,14 @@ class FolderWriter:
 
     @contextmanager
     def _opened(self, patience_s: float) -> Iterator[Manifest]:
-        """The tables are open, locked and caught up with other writers. The lock on the steps stands for all."""
-        first_visit = self._number is None
-        if first_visit:
+        """Open the tables and read what other writers have added. The lock on steps.csv covers the whole folder."""
+        is_first_write = self._number is None
+        if is_first_write:
             self._make_folder()
         with ExitStack() as stack:
             steps_file = stack.enter_context(self._steps.open(create=not self._manifest_path.exists()))
             stack.enter_context(locked(steps_file, patience_s))
-            is_new = first_visit and not self._manifest_path.exists()
+            is_new = is_first_write and not self._manifest_path.exists()
             manifest = Manifest() if is_new else Manifest.read(self._manifest_path)
             stack.enter_context(self._samples.open(create=is_new))
             stack.enter_context(self._epochs.open(create=True))
@@ -94,7 +94,7 @@ class FolderWriter:
         if self._folder.exists() and not self._folder.is_dir():
             raise refusal(self._folder, "this is a file, not a folder: for a flat file, end the name in .csv")
         self._folder.mkdir(parents=True, exist_ok=True)
-        # Bare headers are what another writer leaves while it starts the folder.
+        # A table with only its header may be from another writer, which is making this folder right now.
         filled = [table.path.name for table in self._tables if not table.holds_at_most_its_header()]
         if self._manifest_path.exists():
             Manifest.read(self._manifest_path)
@@ -106,7 +106,7 @@ class FolderWriter:
         return max(listed, *(table.next_number() for table in self._tables))
 
     def _store(self, placed: list[_Placed], data: Part, manifest: Manifest) -> None:
-        """Rows never precede their fit's entry, and a fit is never called finished before its rows."""
+        """First the fit's entry, then its rows, and only then the mark that it has finished."""
         new = [one.as_stored(finished=False) for one in placed if one.key not in manifest.entries]
         manifest = manifest.write_with(self._manifest_path, new)
         changed = []

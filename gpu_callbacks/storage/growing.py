@@ -1,4 +1,4 @@
-"""A CSV file that only grows, and that other writers may add to between our visits."""
+"""A CSV file that only grows, and that other writers may add to between our own writes."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ from gpu_callbacks.storage.files import FileCache, refusal, sync
 from gpu_callbacks.storage.manifest import FitAndRank
 from gpu_callbacks.storage.sheet import RECENT_ROWS
 
-_BLOCK_ROWS = 10_000
-_FEW_ROWS = 200
-_REMEMBERED_BYTES = 512
+_BLOCK_ROWS = 10_000  # formatted at once, which is a few MB of text
+_FEW_ROWS = 200  # up to here, formatting each value is quicker than finding the distinct ones first
+_REMEMBERED_BYTES = 512  # of the file's end: a few rows, which another file would not have in the same place
+_TAIL_BYTES = 2**16  # read to compare a last line with those above it: room for two rows with full `details` cells
 _ELSEWHERE = "so nothing was added: write to another path"
 
 
@@ -45,7 +46,7 @@ def header_line(columns: Mapping[str, str]) -> bytes:
 
 
 def write_rows(file: BinaryIO, columns: Mapping[str, str], rows: Arrays) -> None:
-    """No cell needs quotes, so a row is always one line and a cut one can be told from the rest."""
+    """Text is escaped and never quoted, so each row is one line, and a row that was cut short can be recognised."""
     for start in range(0, len(rows["fit"]), _BLOCK_ROWS):
         texts = [_texts(rows[name][start : start + _BLOCK_ROWS], kind) for name, kind in columns.items()]
         file.write("".join([",".join(row) + "\n" for row in zip(*texts, strict=True)]).encode())
@@ -92,7 +93,7 @@ class GrowingTable:
         self._columns = columns
         self._header = header_line(columns)
         self._seen = _Seen()
-        self._offered: Counter[FitAndRank] = Counter()
+        self._offered: Counter[FitAndRank] = Counter()  # the rows that `add` has been given
 
     @contextmanager
     def open(self, *, create: bool) -> Iterator[BinaryIO]:
@@ -125,7 +126,7 @@ class GrowingTable:
         return self._seen.rows[key] > self._offered[key]
 
     def catch_up(self, *, interrupted: bool = False) -> None:
-        """Count the rows added since the last visit, and leave the file ending in a whole line."""
+        """Count the rows added since we last had the file open, and leave the file ending in a whole line."""
         file = self._file
         if not self._seen.size and (earlier := _seen_by_earlier_fits.get(self.path, os.fstat(file.fileno()))):
             self._seen = earlier.copy() if self.starts_with_its_header() else _Seen()
@@ -147,7 +148,7 @@ class GrowingTable:
         self._remember_end()
 
     def add(self, key: FitAndRank, rows: Arrays) -> None:
-        """Append the rows that follow those offered before, less any that a `save` has already stored."""
+        """Append a fit's next rows. Those that a `save` during the fit has already stored are skipped."""
         count, already_stored = len(rows["fit"]), max(self._seen.rows[key] - self._offered[key], 0)
         self._offered[key] += count
         if count <= already_stored:
@@ -173,7 +174,7 @@ class GrowingTable:
         """End the last line if it is whole, else remove it. Returns whether it stays."""
         file = self._file
         start = file.seek(0, os.SEEK_END) - len(line)
-        window = file.seek(max(start - 2**16, 0))
+        window = file.seek(max(start - _TAIL_BYTES, 0))
         above = file.read(start - window).splitlines()[1:][-RECENT_ROWS:]
         last, *earlier = (row.rpartition(b",")[2].decode(errors="replace") for row in (line, *above))
         if b"\r" in line.rstrip():

@@ -11,8 +11,8 @@ from gpu_callbacks.storage.facts import as_fit, from_json, stored_fields, to_jso
 from gpu_callbacks.storage.files import FileCache, open_text, refusal, replacing
 from gpu_callbacks.storage.identity import Identity
 
-FORMAT = 1
-MAX_MANIFEST_MIB = 64
+FORMAT = 1  # raised only by a change that earlier releases would misread
+MAX_MANIFEST_MIB = 64  # it is read whole. This is room for over ten thousand fits
 MANIFEST, STEPS, SAMPLES, EPOCHS = FOLDER_FILES = ("run.json", "steps.csv", "samples.csv", "epochs.csv")
 # The file is written anew for every change. Past this size, each further fit's sites get a file of their own.
 INLINE_BYTES = 256_000

@@ -21,18 +21,18 @@ from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.storage import cells
 from gpu_callbacks.storage.files import excerpt, open_text, refusal
 
-MAX_TABLE_MIB = 2048
-MAX_LINE_CHARS = 100_000
-MAX_COLUMNS = 1000
-HEADER_WITHIN_LINES = 50
-RECENT_ROWS = 32
-_BLOCK_ROWS = 20_000
-_ROWS_FOR_DECIMAL_MARK = 500
+MAX_TABLE_MIB = 2048  # about ten million steps, which take several times this much RAM to load
+MAX_LINE_CHARS = 100_000  # three times our longest row, which has a full `details` cell
+MAX_COLUMNS = 1000  # a chart of many runs has hundreds. A line with more is not a header
+HEADER_WITHIN_LINES = 50  # room for title rows, or a job's banner
+RECENT_ROWS = 32  # that a last line is compared with, to tell if it was cut: a log's rows repeat with its 8 or 16 GPUs
+_BLOCK_ROWS = 20_000  # parsed at once, which is a few MB of text
+_ROWS_FOR_DECIMAL_MARK = 500  # enough to meet a number that can be read in only one way
 _SEPARATORS = (",", ";", "\t", " ")
 _UNITLESS = ("-", "idx", "hh:mm:ss", "yyyymmdd")
-# pandas reports a lack of memory as a fault of the text. It reads from memory here, so no read fails otherwise.
+# pandas reports a lack of memory as a parser error. It is given text in memory, so a failed read has no other cause.
 _OUT_OF_MEMORY = re.compile("out of memory|on source failed|Unknown error in IO callback")
-_REMARK = re.compile(r"#(?!N/A|[A-Z/0]+[!?]|##+$)|```|\x1a|\^C$")  # Not a spreadsheet's #REF! or ####.
+_REMARK = re.compile(r"#(?!N/A|[A-Z/0]+[!?]|##+$)|```|\x1a|\^C$")  # A spreadsheet's #REF! or #### is no remark.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Header:
 
     @property
     def cell_separator(self) -> str:
-        """Cells that are apart by spaces get commas before they are parsed."""
+        """Where spaces separate the cells, they are replaced by commas before parsing."""
         return "," if self.separator == " " else self.separator
 
 
@@ -214,7 +214,7 @@ class _DataRows:
         return None if self._is_cut(line, row) else row[: self._width]
 
     def _cells(self, number: int, line: str) -> list[str]:
-        """A quoted cell may go on in the following lines."""
+        """A quoted cell may continue in the following lines."""
         if len(line) >= MAX_LINE_CHARS and not line.endswith("\0"):
             raise self._sheet.error(number, f"longer than the limit of {MAX_LINE_CHARS} characters")
         lines = chain([line.replace("\0", "\N{REPLACEMENT CHARACTER}")], (more for _, more in self._lines))
@@ -251,7 +251,7 @@ class _DataRows:
 
 
 def _with_commas(line: str) -> str:
-    """A line of `nvidia-smi dmon`, whose cells are apart by spaces."""
+    """A line of `nvidia-smi dmon`, whose cells are separated by spaces."""
     if not line.endswith("\n"):
         return ",".join(line.split())
     return ",".join(_split(line, " ")) + "\n"

@@ -14,6 +14,8 @@ from gpu_callbacks.storage import cells
 from gpu_callbacks.storage.files import excerpt
 from gpu_callbacks.storage.sheet import Column, Header, Layout, Sheet
 
+FEWEST_KNOWN_COLUMNS = 3  # another program's header may share a name or two with ours, such as epoch and step
+CHECKED_TIMESTAMPS = 100  # a program that rewrites timestamps rewrites them all, so the first few show it
 _STEP_ESSENTIALS = ("fit", "epoch", "step", "stage", "time_s", "data_ms", "compute_ms")
 _SAMPLE_ESSENTIALS = ("fit", "time_s", "gpu", "gpu_util_pct")
 _STAGES = {"train": "train", "training": "train", "valid": "valid", "validation": "valid", "val": "valid"}
@@ -21,12 +23,12 @@ _STAGES = {"train": "train", "training": "train", "valid": "valid", "validation"
 
 def step_layout(names: list[str]) -> Layout | None:
     layout = layout_of(STEP_COLUMNS, names)
-    return layout if len(layout) >= 3 and {"data_ms", "compute_ms"} & layout.keys() else None
+    return layout if len(layout) >= FEWEST_KNOWN_COLUMNS and {"data_ms", "compute_ms"} & layout.keys() else None
 
 
 def sample_layout(names: list[str]) -> Layout | None:
     layout = layout_of(SAMPLE_COLUMNS, names)
-    return layout if len(layout) >= 3 else None
+    return layout if len(layout) >= FEWEST_KNOWN_COLUMNS else None
 
 
 def read_steps(sheet: Sheet, header: Header) -> pd.DataFrame:
@@ -50,7 +52,7 @@ def as_steps(sheet: Sheet, frame: pd.DataFrame) -> pd.DataFrame:
     frame["stage"] = pd.Series(stages, frame.index, object)
     steps = typed(sheet, frame, STEP_COLUMNS)
     if (steps.groupby(["fit", "rank"])["time_s"].diff() < 0).any() and steps["time_s"].notna().all():
-        return steps.sort_values(["fit", "rank", "time_s", "step"], ignore_index=True)  # Sorted by another column.
+        return steps.sort_values(["fit", "rank", "time_s", "step"], ignore_index=True)  # The user sorted the file.
     return steps
 
 
@@ -60,7 +62,7 @@ def read_samples(sheet: Sheet, header: Header) -> pd.DataFrame:
 
 def timestamps_in_utc(stamps: pd.Series[str]) -> pd.Series[str]:
     """ISO 8601 times in the form that is recorded. Other text stays as it is: no figure depends on it."""
-    if all(re.fullmatch(r"[\d-]+T[\d:.]+Z", stamp) for stamp in stamps.iloc[:100].dropna()):
+    if all(re.fullmatch(r"[\d-]+T[\d:.]+Z", stamp) for stamp in stamps.iloc[:CHECKED_TIMESTAMPS].dropna()):
         return stamps
     times = pd.to_datetime(stamps, format="ISO8601", errors="coerce", utc=True)
     text = np.datetime_as_string(times.dt.tz_localize(None).to_numpy(), unit="ms", timezone="UTC")
@@ -88,7 +90,7 @@ def _read(sheet: Sheet, header: Header, columns: Mapping[str, str], essentials: 
 
 
 def typed(sheet: Sheet, frame: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame:
-    """Gives what `table` gives, which would hold several copies of a million rows at once."""
+    """Like `model.tables.table`, but without copies of the columns, since a file may have millions of rows."""
     series = {}
     for name, kind in columns.items():
         if name not in frame:
@@ -96,7 +98,7 @@ def typed(sheet: Sheet, frame: pd.DataFrame, columns: Mapping[str, str]) -> pd.D
         else:
             values = frame[name].to_numpy()
             if kind not in (FLOAT, TEXT):
-                whole = (values == np.floor(values)) & (np.abs(values) <= 2**53)
+                whole = (values == np.floor(values)) & (np.abs(values) <= cells.LARGEST_EXACT_INT)
                 _require(sheet, frame, name, whole if kind == INT else whole | np.isnan(values), "a whole number")
         series[name] = pd.Series(values, dtype=values.dtype, copy=False)
         if values.dtype != kind:
@@ -104,7 +106,7 @@ def typed(sheet: Sheet, frame: pd.DataFrame, columns: Mapping[str, str]) -> pd.D
     result = pd.DataFrame(series, copy=False)
     if result["fit"].is_monotonic_increasing:
         return result
-    return result.sort_values("fit", kind="stable", ignore_index=True)  # Fits that ran at the same time.
+    return result.sort_values("fit", kind="stable", ignore_index=True)  # Fits that run at once mix their rows.
 
 
 def _require(sheet: Sheet, frame: pd.DataFrame, name: str, good: np.ndarray[Any, Any], expected: str) -> None:

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import shutil
+import sys
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from gpu_callbacks.model.facts import Fit, Site
+from gpu_callbacks.model.tables import STEP_COLUMNS
+from gpu_callbacks.storage.files import locked, replacing
+from gpu_callbacks.storage.growing import GrowingTable, header_line
 
 LONGEST_LAUNCH_SHARE = 0.2  # of the time in steps: a line that takes more does not just send work to the GPU
 
@@ -27,3 +35,22 @@ def upgraded(fit: Fit) -> Fit:
         return {"python": "host_code", "torch": "launch"}.get(site.activity or "", site.activity)
 
     return replace(fit, sites=[replace(site, activity=activity_of(site)) for site in fit.sites])
+
+
+def add_missing_columns(path: Path, columns: Mapping[str, str], patience_s: float) -> None:
+    """Release 0.1's flat CSV has only the columns of the steps. Before it can grow, its rows get empty cells."""
+    old = GrowingTable(Path(os.path.realpath(path)), STEP_COLUMNS)
+    empty_cells = b"," * (len(columns) - len(STEP_COLUMNS))
+    with old.open(create=True) as file, locked(file, patience_s):
+        replaced_meanwhile = not os.path.samestat(os.fstat(file.fileno()), old.path.stat())
+        if replaced_meanwhile or not old.starts_with_its_header():
+            return
+        old.catch_up()
+        file.seek(0)
+        file.readline()
+        with replacing(old.path) as draft:
+            shutil.copymode(old.path, draft.name)
+            draft.write(header_line(columns))
+            draft.writelines(line.rstrip(b"\r\n") + empty_cells + b"\n" for line in file if line.strip())
+            if sys.platform == "win32":  # Windows cannot replace an open file, which also keeps other writers out.
+                file.close()

@@ -82,7 +82,7 @@ def _add_missing_fits(data: RunData, path: Path) -> None:
     ended = {identity_in(stored, fit) for fit in stored.fits if fit.ended}
     for number in data.numbers:
         ranks = data.ranks(number)
-        # The writer of a running fit will add the rest. One that ended unfinished in the file is added whole.
+        # A running fit's own writer will add its other rows. An ended fit that the file has only in part is added anew.
         if identity_in(data, ranks[0]) not in (ended if ranks[0].ended else begun):
             FlatWriter(path).append(RunData(ranks, data.steps, data.samples), LOCK_PATIENCE_S, last=True)
 
