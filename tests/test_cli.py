@@ -134,7 +134,7 @@ def test_watch_follows_a_tree_of_processes(shell, on_gpu, tmp_path, host, pid_of
     )
     report = gpu_callbacks.load(tmp_path / "run").report
     assert str(report) in done.stderr and (report.device, problems(report)) == ("cuda:2", ["gpu.underused"])
-    assert f"the host is {host}" in report.findings[0].detail
+    assert f"the program is {host}" in report.findings[0].detail
     assert report.findings[0].evidence["gpu_util_pct"] == pytest.approx(20, abs=5)
     assert finding(report, "gpu.unused").evidence["idle_gpus"] == [0, 1, 3]
 

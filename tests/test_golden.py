@@ -4,6 +4,7 @@ A change that only moves code leaves them as they are. Any other shows in their 
 """
 
 import json
+import re
 
 import pytest
 from built_traces import Recorder, rank_of_two, slow_loader, well_fed, with_a_metric
@@ -78,3 +79,13 @@ def test_a_built_trace(name, tmp_path, compare_with_golden):
 @pytest.mark.parametrize("name", SHARED)
 def test_a_recording_of_a_real_card(name, compare_with_golden):
     compare_with_golden(SHARED_DATA / name, name)
+
+
+def test_no_message_assumes_a_profilers_words():
+    jargon = re.compile(r"\b(host|launch\w*|queue\w*)\b(?![-(])(?<!accelerate launch)", re.IGNORECASE)
+    said = set()
+    for file in GOLDEN.rglob("*.json"):
+        for report in json.loads(file.read_text("utf-8")):
+            said |= {finding[part] for finding in report["findings"] for part in ("title", "detail", "fix")}
+            said |= {report["summary"], *(one["reason"] for one in report["not_checked"])}
+    assert len(said) > 100 and [text for text in said if jargon.search(text)] == []

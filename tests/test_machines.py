@@ -59,9 +59,9 @@ def test_a_slurm_job_with_gpus_is_not_told_to_take_other_cards_or_to_reboot_the_
     ("code", "nvml_error", "container", "said", "not_said"),
     [
         (802, None, False, "nvidia-fabricmanager", "reboot"),
-        (802, None, True, "host, install nvidia-fabricmanager", "rmmod"),
+        (802, None, True, "container, install nvidia-fabricmanager", "rmmod"),
         (804, None, True, "/usr/local/cuda/compat", "reboot"),
-        (804, "mismatch", True, "host, reboot", "compat"),
+        (804, "mismatch", True, "container, reboot", "compat"),
         (803, None, True, "/usr/local/cuda/compat", "rmmod"),
         (803, None, False, "sudo reboot", "compat"),
         (999, None, False, "rmmod nvidia_uvm", "compat"),

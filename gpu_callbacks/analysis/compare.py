@@ -180,7 +180,7 @@ def _caveats(old: Evidence, new: Evidence, unit: Unit) -> list[str]:
     if old.valid.empty != new.valid.empty:
         notes.append("only one of the runs validates")
     if old.is_exact != new.is_exact:
-        notes.append("only one of the runs was recorded by the profiler, which slows the host down")
+        notes.append("only one of the runs was recorded by the profiler, which slows Python down")
     if min(len(old.train), len(new.train)) < ENOUGH_STEPS - 1:
         notes.append("with so few steps, the noise may be larger than it shows here")
     if bool(old.facts.sites) != bool(new.facts.sites):

@@ -134,7 +134,7 @@ def _machine(fit: Fit) -> dict[str, str]:
         ]
         for gpu in machine.gpus
     }
-    rows["Host"] = [
+    rows["Machine"] = [
         machine.system,
         machine.architecture,
         machine.wsl and "WSL",

@@ -36,7 +36,7 @@ class Culprit:
     def also(self, generic: str) -> list[str]:
         """For one that does not lead its finding."""
         work = self.remedy.work if self.remedy else generic
-        return [f"Also {work}, at {self.location}" if self.location else f"Also {work}", *self.cure]
+        return [f"Time also goes to {work}" + (f", at {self.location}" if self.location else ""), *self.cure]
 
 
 def culprits(fit: Evidence, weighted: Weighted, where: Where, named_share: float = NAMED_SHARE) -> list[Culprit]:

@@ -143,7 +143,9 @@ def _why_cuda_failed(facts: Fit, cuda: Cuda) -> tuple[str, str]:
         fix = "install nvidia-fabricmanager in the driver's version, then run sudo systemctl start nvidia-fabricmanager"
         return "Cards that are joined by NVSwitch need NVIDIA's fabric manager to be running.", _as_root(machine, fix)
     if "Error 804" in error and cuda.nvml_error != "mismatch":
-        other_way = "Or use an image for the CUDA version that nvidia-smi shows, or update the host's driver"
+        other_way = (
+            "Or use an image for the CUDA version that nvidia-smi shows, or update the driver outside the container"
+        )
         if not machine.container:
             other_way = f"If there is neither, the driver may have been upgraded. {_as_root(machine, 'reboot')}"
         cause = "CUDA's compatibility libraries are in use, and they do not support this card on an older driver."
@@ -161,7 +163,7 @@ def _as_root(machine: Machine, fix: str) -> str:
     """Says who can do it, and where."""
     if machine.slurm_job:
         return f"Try another node, and ask the cluster's administrators to {fix}"
-    return f"On the container's host, {fix}" if machine.container else f"As an administrator, {fix}"
+    return f"Outside the container, {fix}" if machine.container else f"As an administrator, {fix}"
 
 
 def _no_driver(facts: Fit, cuda: Cuda) -> Finding | None:
@@ -174,7 +176,9 @@ def _no_driver(facts: Fit, cuda: Cuda) -> Finding | None:
             "NVIDIA's libraries are installed, but no driver is loaded. No card was seen either, so there may be none."
         )
     if facts.machine.container:
-        fix = "Start the container with the GPU: docker run --gpus all ... (the host needs NVIDIA's container toolkit)"
+        fix = (
+            "Start the container with the GPU: docker run --gpus all ... (the machine needs NVIDIA's container toolkit)"
+        )
     elif facts.machine.system == "Windows" or facts.machine.wsl:
         fix = "Install the Windows driver from https://www.nvidia.com/drivers, then restart"
     else:

@@ -339,7 +339,9 @@ def _title(fit: Evidence, name: str, culprit: Culprit) -> str:
 
 def _detail(fit: Evidence, slow: _SlowLoader, waited: list[Entry]) -> list[str]:
     name, part, shares, culprit = slow.id, slow.part, slow.shares, slow.culprits[0]
-    sentences = [f"It waits {how_often(fit, waited)}." if idle_s(waited) else "Other causes hide this wait for now."]
+    sentences = [f"It waits {how_often(fit, waited)}."]
+    if not idle_s(waited):
+        sentences = ["It does not wait yet, but would once the other causes are fixed."]
     if part.why_no_workers:
         sentences.append(part.why_no_workers)
     if _is_held_up(fit, part):

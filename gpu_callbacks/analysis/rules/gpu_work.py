@@ -37,6 +37,7 @@ BATCH_FACTORS = (2, 4, 8, 16)  # a still larger batch is too far from the measur
 NEAR_THE_BEST = 0.9  # of the best speed: the last doubling changes the optimisation for little
 FEWEST_BATCHES = 8  # in an epoch, after the batch has grown
 MEMORY_TO_PLAN_WITH = 0.8  # of the card, leaving room for fragmentation
+_COMPILE = "torch.compile(model), which merges many small operations into a few"
 
 
 @rule("gpu.frozen-layers")
@@ -102,14 +103,17 @@ def steps_too_small(fit: Evidence) -> Offer | None:
     stages = STAGES if fit.framework.one_batch_size_for_both else ("train",)
     factor = _best_factor(fit, stages) if size and not _host_work_grows_with_the_batch(fit) else None
     change, fix = {}, fixes.without(*LAUNCHING)
-    advice = "No larger batch is known to fit and to help. torch.compile(model) launches fewer kernels"
+    advice = f"No larger batch is known to fit and to help. Try {_COMPILE}"
     if not size:
-        advice = "Try a larger batch, and tune the learning rate again. Or torch.compile(model) launches fewer kernels"
+        advice = f"Try a larger batch, and tune the learning rate again. Or try {_COMPILE}"
     elif factor:
         change, fix = {"batch_size": int(size * factor)}, fixes.with_larger_batches(factor, stages)
         advice = f"{fit.framework.loader_call(change)}\n{_effect_on_updates(fit, int(size), factor)}"
     step_ms, gpu_ms = per_step_ms(fit, host_s(launching)), round(1000 * fit.workload.train.gpu_s, 2)
-    detail = f"The host takes {millis(step_ms)} to launch a step, and the GPU {millis(gpu_ms)} to run it."
+    detail = (
+        f"Python needs {millis(step_ms)} to send a step's work to the GPU, "
+        f"which finishes it in {millis(gpu_ms)} and waits."
+    )
     finding = Finding(
         "gpu.small-batches",
         "Steps are too small to fill the GPU",

@@ -113,7 +113,7 @@ def copying_batches_is_slow(fit: Evidence) -> Offer | None:
     finding = Finding(
         "data.transfer",
         "The GPU is waiting for batches to be copied to it",
-        f"Copying {what} from {'pinned' if pinned else 'pageable'} memory keeps "
+        f"Copying {what} from {'pinned' if pinned else 'unpinned'} memory keeps "
         f"the GPU idle for {millis(per_step_ms(fit, cost_s))}.",
         "\n".join(lines),
         evidence={"copy_ms": per_step_ms(fit, cost_s), "batch_mib": known(loader.batch_mib), "pinned": pinned},

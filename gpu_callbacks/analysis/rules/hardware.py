@@ -44,7 +44,7 @@ def another_process_on_the_card(fit: Evidence) -> Offer | None:
     finding = Finding(
         "gpu.shared",
         f"Another process takes the GPU's {'time' if how else 'memory'}",
-        f"NVML lists {listed} on the card{holding}. {how}".strip(),
+        f"The driver lists {listed} on the card{holding}. {how}".strip(),
         MAKE_ROOM,
         evidence={"other_processes": others, "other_mem_mib": held, "util_before_pct": fit.facts.util_before_pct},
         cost_s=lost_s,
@@ -65,9 +65,8 @@ def clock_held_down(fit: Evidence) -> Offer | None:
     if not (held := throttling(fit)):
         return None
     highest_mhz = highest_clock_mhz(fit)
-    seen = [
-        f"NVML reports {'heat' if held.is_hot else 'a hardware brake'} in {100 * held.share:.0f}% of the busy samples"
-    ]
+    cause = "heat" if held.is_hot else "a hardware brake"
+    seen = [f"The driver reports {cause} for {100 * held.share:.0f}% of the card's busy time"]
     if held.slowdown:
         seen.append(f"with the clock at {held.clock_mhz:.0f} MHz instead of about {held.usual_clock_mhz:.0f}")
     if held.temperature_c:

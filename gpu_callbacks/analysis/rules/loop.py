@@ -43,7 +43,9 @@ def _offer(fit: Evidence, name: str, entries: list[Entry], title: str, fix: list
     location, library = locate(sites), hottest_library(sites)
     sentences = [f"It costs {how_often(fit, entries)}, {share_pct(fit, cost_s):.0f}% of the fit."]
     if cost_s < host_s(one for one in entries if not one.waiting) / 4:
-        sentences = [f"It takes {share_pct(fit, host_s(entries)):.0f}% of the host's time, most of it hidden for now."]
+        sentences = [
+            f"It runs for {share_pct(fit, host_s(entries)):.0f}% of the fit, mostly while the GPU is still busy."
+        ]
     if library and not location:
         sentences.append(f"It is in {library}.")
     if slowing := not mostly_per_epoch(entries) and slowing_down(fit, fit.train.seconds - fit.train.waited, cost_s):
@@ -93,7 +95,7 @@ def slow_callbacks(fit: Evidence) -> Offer | None:
     title = f"{name} slows the loop down" + (f", with {leading.remedy.work}" if leading.remedy else "")
     fix = _callback_cure(fit, name, by_name[name])
     for other in others:
-        fix += [f"Also {other}, for {how_often(fit, by_name[other])}", *_callback_cure(fit, other, by_name[other])]
+        fix += [f"{other} also costs {how_often(fit, by_name[other])}", *_callback_cure(fit, other, by_name[other])]
     entries = [entry for one in names for entry in by_name[one]]
     return _led_by(_offer(fit, "loop.callbacks", entries, title, fix, callback=name), leading)
 

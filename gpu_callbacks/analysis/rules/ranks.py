@@ -143,7 +143,7 @@ def collectives_take_much_of_the_step(fit: Evidence) -> Offer | None:
 def _communication(fit: Evidence, cost_s: float) -> Finding:
     share_pct, step_ms = 100 * cost_s / fit.judged_s, per_step_ms(fit, cost_s) if len(fit.train) else None
     each_step = f"{millis(step_ms)} a step, " if step_ms else ""
-    detail = f"Collectives run with no other work beside them for {each_step}{share_pct:.0f}% of the time. "
+    detail = f"They run with no other work beside them for {each_step}{share_pct:.0f}% of the time. "
     if fit.other_ranks:
         detail += "That includes the wait for whichever rank comes last to each."
     else:

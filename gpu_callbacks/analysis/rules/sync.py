@@ -28,6 +28,7 @@ from gpu_callbacks.analysis.rule import (
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.model.units import millis
 
+_READING = "reading values from it"
 _READ_ONCE = "Keep the values on the GPU (total += value.detach()), and call .item() or .cpu() once, when you log them"
 
 
@@ -50,12 +51,12 @@ def repeated_synchronisation(fit: Evidence) -> Offer | None:
     many_calls = idle_s(calls) > cost_s / 2
     sites = by_idle_time(calls) if many_calls else read_backs(fit)
     lines, location, work = [], None, None
-    title = "Copying each batch makes the host wait for the GPU"
+    title = "Copying each batch makes Python wait for the GPU"
     if total(sites):
         leading, *others = culprits(fit, sites, "sync", named_share=SMALLEST_WAIT_SHARE)
         location, work = leading.location, leading.remedy
-        title = f"The host waits for the GPU: {work.work}" if work else "Reading values back drains the GPU's queue"
-        lines = (leading.cure or [_READ_ONCE]) + [line for other in others for line in other.also("a read-back")]
+        title = f"Python waits for the GPU: {work.work if work else _READING}"
+        lines = (leading.cure or [_READ_ONCE]) + [line for other in others for line in other.also("reading values")]
     if frees_the_host and copy_blocks(fit):
         copy = locate([(site, 1.0) for site in batch_copies(fit)[:1]])
         lines += _unblock_the_copy(fit, f" at {copy}" if copy and lines else "", alone=not lines)
@@ -63,7 +64,7 @@ def repeated_synchronisation(fit: Evidence) -> Offer | None:
     if not lines:
         return None
     cost_s = max(cost_s, idle_s(calls))
-    why = "The calls themselves take" if many_calls else "The host then launches into an empty queue, which costs"
+    why = "The calls themselves take" if many_calls else "The GPU is then idle until Python sends more work, for"
     finding = Finding(
         "loop.sync",
         title,

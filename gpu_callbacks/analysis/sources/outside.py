@@ -64,7 +64,7 @@ class WatchedCommand(GpuLog):
             return None
         if self.facts.failure:
             return f"The command ended with {self.facts.failure.type} before it was seen on a GPU"
-        return "The command was not seen on a GPU, but NVML cannot show that it never used one"
+        return "The command was not seen on a GPU, but the driver cannot show that it never used one"
 
     def describe_unexplained(self, util_pct: float) -> str:
         if not self.facts.command or (cpu_pct := known(self._samples_while_active.cpu_pct.mean())) is None:
@@ -72,8 +72,8 @@ class WatchedCommand(GpuLog):
         cores = cpu_pct / 100 * (self.cores or 1)
         doing = "waiting too: on disk, network or a lock"
         if cores >= COMPUTING_CORES:
-            doing = "computing: the input pipeline, or steps too small for the GPU"
+            doing = "computing on the CPU: it prepares data, or its steps are too small for the GPU"
         return (
             f"Once the command is on it, it is busy {util_pct:.0f}% of the time. "
-            f"With {cores:.1f} cores busy, the host is {doing}."
+            f"With {cores:.1f} cores busy, the program is {doing}."
         )

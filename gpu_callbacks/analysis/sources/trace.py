@@ -41,7 +41,7 @@ class TracedFit(Evidence):
     corrections = OF_ANY_LEDGER
     never_shows = ("memory", "gpu.frozen-layers", "gpu.shared", "gpu.throttled", "gpu.unused")
     knows_place_in_epoch = False
-    distortion = "The profiler itself slows launching, so the gap is smaller without it."
+    distortion = "The profiler itself slows Python down, so the gap is smaller without it."
     why_no_other_ranks = "give a folder with each rank's trace"
 
     @property
@@ -127,7 +127,8 @@ class TracedFit(Evidence):
     def why_distrust_utilisation(self) -> str | None:
         if self._trace.unseen_s <= UNSEEN_SHARE * self.judged_s:
             return None
-        return f"work was queued but no kernel shows for {100 * self._trace.unseen_s / self.judged_s:.0f}% of the time"
+        unseen_pct = 100 * self._trace.unseen_s / self.judged_s
+        return f"the GPU had work to do but shows none running for {unseen_pct:.0f}% of the time"
 
     @property
     def why_inconclusive(self) -> str | None:

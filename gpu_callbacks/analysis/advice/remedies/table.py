@@ -177,7 +177,7 @@ ROWS = [
         "fastai-batch-augmentation",
         ["loader"],
         all_of(on_a_gpu, ran("fastai.data.load.*__iter__"), ran("fastai.vision.augment.*"), without(IN_A_DATASET)),
-        "launching fastai's batch_tfms",
+        "running fastai's batch_tfms",
         "They are on the GPU already, and take as many calls for any batch: leave some out, "
         "or use a larger bs and tune the learning rate again",
     ),
@@ -619,7 +619,7 @@ ROWS = [
             without(in_the_same_loop(ran("torch.nn.modules.*", "torch.autograd.*", "torch.optim.*"))),
         ),
         "a Python loop of small tensor operations",
-        "If its turns do not depend on each other, do them all at once, with operations on whole tensors or torch.vmap",
+        "If its iterations are independent, do them all at once, with operations on whole tensors or torch.vmap",
         ["import torch", "losses = torch.vmap(loss_of_one_sample)(outputs, targets)"],
     ),
     # Waiting for the GPU
