@@ -1,5 +1,6 @@
 """The model of a fit, against a step-by-step simulation of a host, a GPU's queue and workers."""
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -45,6 +46,58 @@ def test_the_model_takes_as_long_as_the_simulation(before_s, after_s, gpu_s, wai
     )
     truth = simulated_s(before_s, after_s, gpu_s, waits, workers, 4 * batch_s)
     assert Workload(stage).wall_s() == pytest.approx(truth, rel=0.03)
+
+
+def on_shared_cores_s(steps, cores, workers, cpu_s, sleep_s, host_s, gpu_s):
+    """In ticks of 1 ms. Every thread that has work gets an equal share of the cores, and at most one.
+
+    A worker computes, sleeps, and keeps at most two batches ready. The host takes them in order, and launches each.
+    """
+    tick_s, now, gpu_done, taken, launching = 0.001, 0.0, 0.0, 0, 0.0
+    computing, sleeping, ready = np.full(workers, cpu_s), np.full(workers, sleep_s), np.zeros(workers, int)
+    while taken < steps or launching > 0:
+        if launching <= 0 and ready[taken % workers]:
+            ready[taken % workers] -= 1
+            taken, launching = taken + 1, launching + host_s
+        fetches = ready < 2
+        runs = fetches & (computing > 0)
+        progress_s = tick_s * min(1, cores / max(1, runs.sum() + (launching > 0)))
+        sleeping[fetches & ~runs] -= tick_s
+        computing[runs] -= progress_s
+        done = (computing <= 0) & (sleeping <= 0)
+        ready[done], computing[done], sleeping[done] = ready[done] + 1, computing[done] + cpu_s, sleep_s
+        now += tick_s
+        if launching > 0 and (launching := launching - progress_s) <= 0:
+            gpu_done = max(gpu_done, now) + gpu_s
+    return gpu_done
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(
+    cores=st.integers(16, 64),
+    workers_per_core=st.sampled_from([0.5, 1, 1.5, 2]),
+    cpu_s=st.sampled_from([0.1, 0.3, 0.6]),
+    sleep_s=st.sampled_from([0.0, 0.1]),
+    host_s=st.sampled_from([0.002, 0.005, 0.01]),
+    gpu_s=st.sampled_from([0.003, 0.01]),
+)
+def test_the_model_holds_where_workers_compete_for_many_cores(cores, workers_per_core, cpu_s, sleep_s, host_s, gpu_s):
+    """The model is slower where cores are crowded, as the simulated ones lose nothing to switching.
+
+    It is faster where all workers sleep at the same moment, and so leave the cores unused.
+    """
+    workers = Workers(int(cores * workers_per_core), cpu_s + sleep_s, cpu_s)
+    steps = 12 * workers.count
+    stage = Stage(
+        steps=steps,
+        gpu_s=gpu_s,
+        host={"launch": Work(overlapped_s=host_s)},
+        per_epoch_s={Activity.WORKERS: workers.first_batch_s(cores)},
+        workers=workers,
+        cores=cores,
+    )
+    truth = on_shared_cores_s(steps, cores, workers.count, cpu_s, sleep_s, host_s, gpu_s)
+    assert Workload(stage).wall_s() == pytest.approx(truth, rel=0.2 if workers.count >= cores else 0.03)
 
 
 def offer(cause, fix, cost_s):
