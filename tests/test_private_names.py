@@ -47,6 +47,7 @@ FRAMES = {
     "torch.distributed.checkpoint.state_dict_saver": "save",
     "torch.functional": "_unique_impl stft",
     "torch.fx.traceback": "format_stack",
+    "torch.hub": "download_url_to_file",
     "torch.multiprocessing.reductions": "rebuild_storage_fd",
     "torch.nn.functional": "pad",
     "torch.nn.modules.module": "Module._call_impl Module._wrapped_call_impl Module.named_parameters Module.parameters",
@@ -57,6 +58,7 @@ FRAMES = {
     "torch.profiler.profiler": "profile.step",
     "torch.serialization": "load save",
     "torch.utils._contextlib": "context_decorator.decorate_context",
+    "torch.utils.cpp_extension": "load",
     "torch.utils.data._utils.collate": "collate",
     "torch.utils.data._utils.fetch": "_IterableDatasetFetcher.fetch _MapDatasetFetcher.fetch",
     "torch.utils.data._utils.pin_memory": "_pin_memory_loop",
@@ -101,6 +103,8 @@ ATTRIBUTES = {
     "torch.autograd": "_engine_run_backward backward.accumulate_grad",
     "torch.distributed.distributed_c10d": "_get_default_store",
     "torch.nn.modules.module": "Module._buffers Module._compiled_call_impl Module._modules Module._parameters",
+    "torch.optim.lr_scheduler": "ChainedScheduler._schedulers SequentialLR._schedulers",
+    "torch.serialization": "_open_zipfile_writer",
     "torch.utils.data._utils.worker": "_worker_info",
     "torch.utils.data.dataloader": "DataLoader._iterator _MultiProcessingDataLoaderIter._workers",
     "fastai.callback.core": "Callback FetchPredsCallback GatherPredsCallback TrainEvalCallback.before_fit",
@@ -137,7 +141,7 @@ ATTRIBUTES = {
 # These have no Python source.
 COMPILED = {
     "torch": """FloatTensor LongTensor OutOfMemoryError Tensor as_tensor cat concat masked_select nonzero tensor
-        where""",
+        where Tensor._backward_hooks Tensor._post_accumulate_grad_hooks""",
     "torch._C": """DisableTorchFunction DisableTorchFunctionSubclass _cuda_clearCublasWorkspaces _cuda_getArchFlags
         _cuda_synchronize _functions.AccumulateGrad""",
 }
@@ -146,9 +150,10 @@ COMPILED = {
 OTHERS = {
     "in older releases only": "transformers.tokenization_utils.PreTrainedTokenizer.tokenize",
     "a frame that has no function": "torch.utils.data.dataset.<genexpr>",
-    "Python's own": """_DummyThread _children _config _current_frames _exit _fields _fp _getframe _inheriting
-        _is_gil_enabled _pickle _poll _register_atexit _replace _serve""",
-    "of other libraries": "_f _getitem_bool_array _pending _resolved _tensor_validation _upfirdn _wrap_compute",
+    "Python's own": """_DummyThread _children _config _csv _current_frames _exit _fields _fp _getframe _inheriting
+        _is_gil_enabled _normal_accessor _pickle _poll _register_atexit _replace _serve""",
+    "of other libraries": """_f _getitem_bool_array _pending _resolved _snapshot_download _tensor_validation _upfirdn
+        _wrap_compute""",
     "ours": "torch.generated _batch_ _epoch_ _gpudiag_patch _named_class",
 }
 
