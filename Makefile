@@ -6,7 +6,7 @@ OLDEST = torch==2.5.0 torchvision==0.20.0 fastai==2.7.18 lightning==2.2.0 pytorc
 	numpy==1.24.0 matplotlib==3.7.0 imagesize==1.4.1 jinja2==3.1.0 packaging==23.0 psutil==5.9.0 nvidia-ml-py==12.535.133 \
 	transformers==4.46.1 accelerate==1.1.0 filelock==3.30.0 msgspec==0.18.5
 
-.PHONY: demo test lint test-gpu test-oldest test-newest scoreboard cost scale
+.PHONY: demo test test-live lint test-gpu test-oldest test-newest scoreboard cost scale
 
 demo: $(VENV)/has-torch
 	$(BIN)/gpudiag demo
@@ -14,6 +14,10 @@ demo: $(VENV)/has-torch
 test: $(VENV)/has-test
 	$(BIN)/python -m compileall -q gpu_callbacks
 	$(BIN)/python -m pytest --numprocesses 2 --maxschedchunk 2
+
+# The tests that judge a live fit's times. They must also pass on a busy machine.
+test-live: $(VENV)/has-test
+	$(BIN)/python -m pytest --numprocesses 2 --maxschedchunk 1 -m timed
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

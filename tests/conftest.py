@@ -31,7 +31,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "any_gpu: needs no setting of the simulator, so it also runs on a real card")
-    config.addinivalue_line("markers", "timed: its verdict comes from a live fit's times, so it needs a quiet machine")
+    config.addinivalue_line("markers", "timed: it judges a live fit's times, in a way that holds on a busy machine")
     config.addinivalue_line("markers", "gpu: set on every test that uses the simulator")
 
 
@@ -46,47 +46,23 @@ def pytest_collection():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     for item in items:
         if "on_gpu" in item.fixturenames:
             item.add_marker("gpu")
-        if "replayed" in item.fixturenames and runs_recorded_jobs(config):
-            item.add_marker("timed")
-    items.sort(key=is_timed)
 
 
 def runs_recorded_jobs(config):
     return config.getoption("--record") or config.getoption("--real-gpu")
 
 
-def is_timed(item):
-    return item.get_closest_marker("timed") is not None
-
-
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item):
-    with turn_on_the_machine(item):
-        try:
-            return (yield)
-        finally:
-            gc.collect()
-            gc.freeze()  # otherwise each full collection walks every framework that was imported, for half a second
-
-
-@contextlib.contextmanager
-def turn_on_the_machine(item):
-    """Under pytest-xdist, tests run side by side, but a timed test waits until it is alone."""
-    if not hasattr(item.config, "workerinput"):
-        yield
-        return
-    import fcntl
-
-    with open(Path(item.config.getoption("--basetemp")).parent / "turns.lock", "w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX if is_timed(item) else fcntl.LOCK_SH)
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if the test has forked
+def pytest_runtest_protocol():
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()  # otherwise each full collection walks every framework that was imported, for half a second
 
 
 @pytest.hookimpl(wrapper=True)

@@ -11,18 +11,23 @@ from torch.utils.data import DataLoader
 
 from gpu_callbacks import GPUDiag
 
+DELAY_S = 0.15  # of each step, in one piece: on a busy machine, a thread waits for a core after each sleep
+
 
 class SlowOnOneRank(Points):
+    fetched = 0
+
     def __getitem__(self, index):
-        if dist.is_initialized() and dist.get_rank() == 1 and sys.argv[3] == "loader":
-            time.sleep(0.005)
+        self.fetched += 1
+        if dist.is_initialized() and dist.get_rank() == 1 and sys.argv[3] == "loader" and self.fetched % 8 == 0:
+            time.sleep(DELAY_S)
         if sys.argv[3] == "raises" and index > 200:
             raise MemoryError
         return super().__getitem__(index)
 
 
 def tokenise():
-    time.sleep(0.04)
+    time.sleep(DELAY_S)
 
 
 def broadcast_on_the_cpu(loader, values, rank):
@@ -38,7 +43,7 @@ def loop(diag, data):
         for step, (x, _) in enumerate(diag.track(DataLoader(data, 16), model=net)):
             if dist.get_rank() == 1 and sys.argv[3] == "host":
                 tokenise()
-            if dist.get_rank() == 1 and sys.argv[3] == "dies" and step == 20:
+            if dist.get_rank() == 1 and sys.argv[3] == "dies" and step == 8:
                 os._exit(0)
             net(x).sum().backward()
     dist.destroy_process_group()
@@ -53,7 +58,7 @@ if sys.argv[1] == "lightning":
 if __name__ == "__main__":
     framework, strategy, _ = sys.argv[1:]
     torch.set_num_threads(1)
-    diag, data = GPUDiag(out="run", on_cpu="ignore"), SlowOnOneRank(640)
+    diag, data = GPUDiag(out="run", on_cpu="ignore"), SlowOnOneRank(240)
     if framework == "lightning":
         trainer(".", diag, devices=2, strategy=strategy, max_epochs=1).fit(Module(), DataLoader(data, 8))
         print("parent's report:", diag.report and diag.report.verdict)

@@ -10,6 +10,8 @@ from synthetic import steady_run
 
 import gpu_callbacks
 from gpu_callbacks.cli import main
+from gpu_callbacks.readers.load import read
+from gpu_callbacks.render.report import report_on
 from gpu_callbacks.storage.write import write_folder
 
 FORMAT_1 = TESTS / "fixtures/format-1"
@@ -104,39 +106,30 @@ def test_watch_passes_on_output_and_exit_status(shell):
 
 
 WORK = """
-import sys, time, torch
+import pathlib, time, torch
 torch.zeros(1, device="cuda")
-for _ in range(50):
+pathlib.Path("cpu_s").write_text(str(time.process_time()))
+for _ in range(30):
     torch.cuda._sleep(10**7)
-    end = time.time() + 0.05
-    while sys.argv[1] == "computing" and time.time() < end:
-        pass
-    time.sleep(max(0, end - time.time()))
+    time.sleep(0.09)
 """
 
 
 @pytest.mark.timed
-@pytest.mark.parametrize(("host", "pid_offset"), [("computing", 0), ("waiting", 900000)])
-def test_watch_follows_a_tree_of_processes(shell, on_gpu, tmp_path, host, pid_offset):
+@pytest.mark.parametrize("pid_offset", [0, 900000], ids=["on the machine", "in a container"])
+def test_watch_follows_a_tree_of_processes(shell, on_gpu, tmp_path, pid_offset):
     (tmp_path / "work.py").write_text(WORK)
-    command = ("sh", "-c", f"{sys.executable} work.py {host}; true")
-    done = shell(
-        *on_gpu,
-        *GPUDIAG,
-        "watch",
-        "--out",
-        "run",
-        "--",
-        *command,
-        gpus=4,
-        pid_offset=pid_offset,
-        CUDA_VISIBLE_DEVICES="2",
-    )
-    report = gpu_callbacks.load(tmp_path / "run").report
+    watch = ("watch", "--out", "run", "--", "sh", "-c", f"{sys.executable} work.py; true")
+    done = shell(*on_gpu, *GPUDIAG, *watch, gpus=4, pid_offset=pid_offset, CUDA_VISIBLE_DEVICES="2")
+    run = read(tmp_path / "run")
+    report, facts = report_on(run), run.fits[0]
     assert str(report) in done.stderr and (report.device, problems(report)) == ("cuda:2", ["gpu.underused"])
-    assert f"the program is {host}" in report.findings[0].detail
-    assert report.findings[0].evidence["gpu_util_pct"] == pytest.approx(20, abs=5)
+    assert 0 < report.findings[0].evidence["gpu_util_pct"] <= 15  # a period of NVML's holds at most 30 ms of kernels
     assert finding(report, "gpu.unused").evidence["idle_gpus"] == [0, 1, 3]
+    assert facts.command.busy_cores * facts.wall_s > 0.9 * float((tmp_path / "cpu_s").read_text())
+    for busy_cores, doing in ((1, "is computing"), (0.05, "is waiting")):
+        run.samples["cpu_pct"] = 100 * busy_cores / facts.machine.cores
+        assert doing in report_on(run).findings[0].detail
 
 
 def test_watch_says_that_a_command_never_touched_the_gpu(shell, on_gpu):

@@ -61,7 +61,7 @@ def test_without_stacks_no_gain_is_predicted(with_a_plan):
 def test_another_jobs_stacks_are_noticed(with_a_plan):
     """Two jobs whose phases are as long as each other's cannot be told apart so."""
     runs = [run for run, _ in with_a_plan.values()]
-    mixed = [with_stacks(run, other.fits[0].sites) for run, other in list(permutations(runs, 2))[::17]]
+    mixed = [with_stacks(run, other.fits[0].sites) for run, other in list(permutations(runs, 2))[::5]]
     noticed = [run for run in mixed if evidence_of(run, run.fits[0]).why_no_gains]
     assert len(noticed) >= 0.85 * len(mixed)
     assert not any(map(whole_gain, noticed[::10]))

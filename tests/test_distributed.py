@@ -45,20 +45,14 @@ def run_two_ranks(*arguments, on_one_node, program=run_script):
     return [process.exitcode for process in ranks]
 
 
-def assert_rank_one_is_the_slow_one(folder, output, function):
+def assert_rank_one_is_blamed(folder, output, cause, function):
     run = gpu_callbacks.load(folder / "run")
     straggler = finding(run.report, "ranks.straggler")
     assert (straggler.evidence["rank"], straggler.location.function) == (1, function)
-    assert run.steps[run.steps.stage == "train"].groupby("rank").size().tolist() == [40, 40]
+    assert run.steps[run.steps.stage == "train"].groupby("rank").size().tolist() == [15, 15]
     assert output.count("GPUDiag  ") == output.count("GPUDiag: training on") == 1 and "Rank 1 keeps" in output
     assert "training is not affected" not in output
-    return run.report
-
-
-def assert_rank_one_is_blamed(folder, output, cause, function):
-    """Waiting can be told from a want of cores only on a quiet machine."""
-    report = assert_rank_one_is_the_slow_one(folder, output, function)
-    assert (problems(report), report.findings[0].evidence["cause"]) == (["ranks.straggler"], cause)
+    assert (problems(run.report), straggler.evidence["cause"]) == (["ranks.straggler"], cause)
 
 
 @pytest.mark.timed
@@ -69,11 +63,12 @@ def test_lightning(forked, tmp_path):
     assert "parent's report: None" in forked.output
 
 
+@pytest.mark.timed
 @needs("lightning")
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_lightnings_ranks_in_new_interpreters(forked, tmp_path, strategy):
     forked(lambda: run_script("lightning", strategy, "loader"), **NO_GPU)
-    assert_rank_one_is_the_slow_one(tmp_path, forked.output, "__getitem__")
+    assert_rank_one_is_blamed(tmp_path, forked.output, "data.io-bound", "__getitem__")
     assert ("parent's report: None" in forked.output) == (strategy == "ddp_spawn")
 
 

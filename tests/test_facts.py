@@ -201,29 +201,35 @@ def test_steps_without_events_share_the_time_between_events(between_ms, skipped,
     assert sum(times) == pytest.approx(between_ms + timed_ms)
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(
-    ("kernel_ns", "fewest_events", "most_events"),
-    # On a busy machine the simulated GPU falls behind, and then every step gets events.
-    [pytest.param(1000, 100, 1000, marks=pytest.mark.timed), (5 * 10**6, 500, 600)],
+    ("short_step_s", "fewest_events", "most_events"),
+    [(3600, 2 * 500 / 16, 2 * 500 / 8), (0, 2 * 500, 2 * 500 + 4)],
+    ids=["every step is short", "none is"],
 )
-def test_only_short_steps_go_without_events_and_the_times_still_add_up(gpu, kernel_ns, fewest_events, most_events):
-    count = 2000 if kernel_ns < 10**6 else 250
-
+def test_only_short_steps_go_without_events_and_the_times_still_add_up(gpu, short_step_s, fewest_events, most_events):
     def job():
         import gpusim
 
-        net, first, last = torch.nn.Linear(1, 1).cuda(), *(torch.cuda.Event(enable_timing=True) for _ in range(2))
-        with quiet(verbose=False) as diag:
-            for step in diag.track(range(count), model=net):
-                torch.cuda._sleep(kernel_ns)
-                if step in (0, count - 1):
-                    (last if step else first).record()
-            torch.cuda.synchronize()
-        return diag.steps[1:], first.elapsed_time(last), gpusim.counters()["event_records"]
+        from gpu_callbacks.record.clock import events, steps
 
-    steps, elapsed_ms, events = gpu(job)
-    assert len(steps) == count - 1 and steps.gap_ms.notna().all() and fewest_events <= events <= most_events
-    assert (steps.gap_ms + steps.compute_ms).sum() == pytest.approx(elapsed_ms, rel=0.02, abs=10)
+        events.SHORT_STEP_S = steps.SHORT_STEP_S = short_step_s
+        steps.SHORTEST_READ_PERIOD_S = steps.LONGEST_READ_PERIOD_S = 0
+        net, marks = torch.nn.Linear(1, 1).cuda(), {step: torch.cuda.Event(True) for step in (0, 2, 498, "end")}
+        with quiet(verbose=False) as diag:
+            for step in diag.track(range(500), model=net):
+                torch.cuda._sleep(100_000)
+                torch.cuda.synchronize()
+                if step in marks:
+                    marks[step].record()
+            marks["end"].record()
+            torch.cuda.synchronize()
+        bounds_ms = marks[2].elapsed_time(marks[498]), marks[0].elapsed_time(marks["end"])
+        return diag.steps, bounds_ms, gpusim.counters()["event_records"]
+
+    steps, (within_ms, around_ms), events = gpu(job)
+    assert len(steps) == 500 and steps.gap_ms[1:].notna().all() and fewest_events <= events <= most_events
+    assert within_ms <= (steps.gap_ms + steps.compute_ms)[1:-1].sum() <= around_ms
 
 
 @pytest.mark.parametrize(

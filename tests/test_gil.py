@@ -57,6 +57,14 @@ def test_only_a_starved_sampler_hurries(sampler, late_s, releases, hurries):
     assert sampler.sample(late_s, releases) is hurries
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="wake-ups are counted on Linux only")
+def test_each_sleep_of_the_thread_counts_as_a_wake_up():
+    before = gil._wake_ups()
+    for _ in range(5):
+        time.sleep(0.02)
+    assert gil._wake_ups() - before >= 5
+
+
 def test_the_hurry_ends_unless_it_is_still_needed(sampler):
     sampler.sample(0.008, releases=200)
     hurried = [sampler.sample() for _ in range(2 * HURRY_FOR_SAMPLES)]

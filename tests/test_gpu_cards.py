@@ -98,8 +98,9 @@ def compute(rows):
 
 @pytest.mark.timed
 def test_short_fetches_that_compute_are_seen_by_a_clock_that_ticks(gpu):
-    report = gpu(lambda: fit(lambda _: work(1), DataLoader(range(400), collate_fn=compute)).report, cpu_tick_ms=10)
-    assert problems(report) == ["data.cpu-bound"]
+    report = gpu(lambda: fit(lambda _: work(1), DataLoader(range(600), collate_fn=compute)).report, cpu_tick_ms=10)
+    # Both say that the loader computes. Which of them it is depends on whether the machine has a core to spare.
+    assert {"data.cpu-bound", "data.no-cores"} & set(problems(report)) and "data.io-bound" not in ids(report)
 
 
 class SlowToPin:

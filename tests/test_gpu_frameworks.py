@@ -86,13 +86,15 @@ def hear_alerts(framework):
     said, stuck, advised = [], threading.Event(), threading.Event()
 
     def hear(text, *where):
-        said.append(text)
-        (advised if "so far" in text else stuck).set()
+        if "in download" in text:  # a slow machine may also be stuck elsewhere for so short a time
+            said.append(text)
+            (advised if "so far" in text else stuck).set()
 
     def download(batch):
         if batch == 1:
-            stuck.wait(10)
-        if advised.wait(0.05):
+            stuck.wait(30)
+            alerts.STUCK_S = 60
+        if advised.wait(0.2):
             raise InterruptedError("enough")
 
     alerts.say = hear
@@ -104,9 +106,8 @@ def hear_alerts(framework):
 @pytest.mark.timed
 @in_each_framework
 def test_a_stuck_loader_and_the_first_diagnosis_are_told_while_the_fit_runs(gpu, framework):
-    said = gpu(lambda: hear_alerts(framework))
-    stuck, advice = (next(text for text in said if words in text) for words in ("has given no batch", "so far"))
-    assert "in download" in stuck and "in download" in advice and "data.io-bound" in advice
+    stuck, advice = gpu(lambda: hear_alerts(framework))[:2]
+    assert "has given no batch" in stuck and "so far" in advice and "data.io-bound" in advice
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

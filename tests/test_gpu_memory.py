@@ -1,4 +1,5 @@
 import re
+import threading
 
 import pytest
 import torch
@@ -9,11 +10,27 @@ from gpu_callbacks import GPUDiag
 SMALL_CARD = {"memory_mb": 4096}
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_growth_is_told_in_time_and_the_error_reaches_the_user(gpu, framework):
     def job():
-        from jobs import Job, run
+        from jobs import Faults, Job, run
 
+        from gpu_callbacks.live import alerts
+
+        leak, say, told = Faults.in_step, alerts.say, threading.Event()
+
+        def leak_slowly_until_told(faults, *arguments):
+            """However slow the machine, the diagnosis has time before memory runs out."""
+            told.wait(0.5 if faults.steps > 60 else 0)
+            leak(faults, *arguments)
+
+        def tell(text, stream):
+            say(text, stream)
+            if "memory.growth" in text:
+                told.set()
+
+        Faults.in_step, alerts.say = leak_slowly_until_told, tell
         with pytest.raises(torch.OutOfMemoryError) as caught:
             # A fixed size, since the leak fragments the cache at some of those that timing the card would give.
             run(Job(framework, "tabular", leak_mib=30, samples=4000, repeats_per_ms=23.5), diag := GPUDiag())

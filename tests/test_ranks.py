@@ -47,12 +47,12 @@ def fit_with_uneven_kernels():
     dist.init_process_group("gloo")
     net = torch.nn.Linear(8, 8).to(f"cuda:{dist.get_rank()}")
     torch.cuda.set_device(dist.get_rank())
-    own_ns = (10_000_000, 40_000_000)[dist.get_rank()]
+    own_ns = (50_000_000, 200_000_000)[dist.get_rank()]
     with gpu_callbacks.GPUDiag(out="run") as diag:
-        for x in diag.track([torch.ones(4, 8, device="cuda")] * 25, model=net):
+        for x in diag.track([torch.ones(4, 8, device="cuda")] * 10, model=net):
             torch.cuda._sleep(own_ns)
             net(x).sum().backward()
-            torch.cuda._sleep(42_000_000 - own_ns)  # The simulator has no NCCL, whose kernel would wait like this.
+            torch.cuda._sleep(210_000_000 - own_ns)  # The simulator has no NCCL, whose kernel would wait like this.
             torch.cuda.synchronize()
         assert not pickle.loads(pickle.dumps(copy.deepcopy(net))).weight._backward_hooks
     assert not net.weight._backward_hooks
@@ -67,4 +67,4 @@ def test_events_show_the_rank_with_more_work_on_its_gpu(gpu, tmp_path):
     gpu(job, gpus=2)
     report = gpu_callbacks.load(tmp_path / "run").report
     assert problems(report) == ["ranks.straggler"]
-    assert report.findings[0].evidence == {"rank": 1, "extra_ms": pytest.approx(30, abs=5), "cause": None}
+    assert report.findings[0].evidence == {"rank": 1, "extra_ms": pytest.approx(150, abs=25), "cause": None}

@@ -10,6 +10,7 @@ from helpers import diagnosed, finding, ids, problems, unchecked
 from torch.utils.data import DataLoader, IterableDataset
 
 from gpu_callbacks import GPUDiag
+from gpu_callbacks.record.stacks import in_worker, training
 
 SHORT = {"samples": 400, "epochs": 2}
 
@@ -90,6 +91,79 @@ def test_a_loader_that_reads_from_afar_with_a_full_cache(replayed):
     slow = finding(report, "data.io-bound")
     assert ids(report) == ["data.io-bound", "memory.cached"] and report.gpu_util_pct < 20
     assert slow.change["num_workers"] >= 4 and slow.speedup > 3 and slow.location.function == "read_remote"
+
+
+def test_utilisation_is_within_five_points_of_the_kernels_time(replayed):
+    def job():
+        net = torch.nn.Linear(1, 1).cuda()
+        with GPUDiag() as diag:
+            for _ in diag.track(range(70), model=net):
+                time.sleep(0.03)
+                torch.cuda._sleep(25 * 10**6)
+                net.weight.item()
+
+    report = replayed(job).report
+    assert report.gpu_util_pct == pytest.approx(100 * 70 * 0.025 / report.wall_s, abs=5)
+
+
+def read_from_afar(rows):
+    time.sleep(0.1)
+    return rows
+
+
+def upload_metrics():
+    time.sleep(0.2)
+
+
+def write_log():
+    time.sleep(0.05)
+
+
+def test_a_cause_that_begins_once_stack_samples_are_at_their_rarest(replayed):
+    early_steps, late_steps = 180, 180
+
+    def job():
+        net = torch.nn.Linear(1, 1).cuda()
+        loader = DataLoader(range(early_steps + late_steps), num_workers=1, collate_fn=read_from_afar)
+        with GPUDiag() as diag:
+            for step, _ in enumerate(diag.track(loader, model=net)):
+                torch.cuda._sleep(250 * 10**6)
+                net.weight.item()
+                if step >= early_steps:
+                    upload_metrics()
+                    write_log()
+
+    run = replayed(job)
+    report, began_s = run.report, run.steps.time_s[early_steps] - run.steps.time_s[0]
+    assert all(schedule.period_s(began_s) == schedule.longest_s for schedule in (training.SCHEDULE, in_worker.SCHEDULE))
+    slow = report.findings[0]
+    assert (problems(report), slow.location.function) == (["loop.host-code"], "upload_metrics")
+    assert slow.cost_s == pytest.approx(late_steps * 0.25, rel=0.1)
+    assert slow.speedup == pytest.approx(report.wall_s / (report.wall_s - late_steps * 0.25), rel=0.1)
+    # Only about 90 samples fall on the line, so chance alone moves its time by 8%. The worker's are as few.
+    facts = run._data.fits[0]
+    uploading_s = sum(site.seconds for site in facts.sites if site.function == "upload_metrics")
+    assert uploading_s == pytest.approx(late_steps * 0.2, rel=0.2)
+    assert facts.loaders["train"].worker_batch_ms == pytest.approx(100, rel=0.2)
+
+
+@pytest.mark.any_gpu
+def test_calls_that_wait_for_the_gpu_are_found(replayed):
+    report = replayed(diagnosed("fastai", gpu_ms=10, syncs=5000, **SHORT)).report
+    found = report.findings[0]
+    assert (report.verdict, found.severity, found.location.function) == ("loop.sync", "problem", "read_back")
+    assert 1.2 < found.speedup <= found.speedup_limit and report.plan[0].id == "loop.sync"
+
+
+def test_another_process_takes_the_cards_time(replayed):
+    def job():
+        from jobs import neighbour
+
+        with neighbour(share=0.95):
+            diagnosed(gpu_ms=30, reads_loss=True, samples=240)()
+
+    report = replayed(job).report
+    assert problems(report) == ["gpu.shared"] and report.findings[0].title.endswith("time")
 
 
 @pytest.mark.any_gpu
