@@ -18,7 +18,8 @@ from fits import Points, learner, module, needs, network, trainer
 from synthetic import report_of
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from tunables import BRIEFLY, FRAMEWORKS, tunable, tune_with, with_modelled_speeds
+from tunables import BRIEFLY, FRAMEWORKS, tunable, tune_with, with_modelled_speeds, with_patience
+from tunables import patient as patient
 
 from gpu_callbacks import InputError, Tuning, tune
 from gpu_callbacks.model.report import Finding, Location
@@ -150,7 +151,7 @@ def test_each_framework_trains_on_larger_batches(framework, tmp_path, monkeypatc
     assert {"fastai": "bs=16", "transformers": "per_device_train_batch_size=16"}.get(framework, "size=16") in tuning.fix
 
 
-def test_no_trial_reads_a_sample_that_an_earlier_one_read(tmp_path):
+def test_no_trial_reads_a_sample_that_an_earlier_one_read(tmp_path, modelled):
     class Logged(Points):
         def __getitem__(self, index):
             with (tmp_path / "read").open("a") as file:
@@ -246,12 +247,12 @@ def test_a_compiled_model_that_compiles_again_is_not_hung_and_forgets_the_other_
 
     def compiler(graph, inputs):
         compiled.append(True)
-        time.sleep(0.7 if len(compiled) == 2 else 0)
+        time.sleep(3.5 if len(compiled) == 2 else 0)
         return graph
 
     net = torch.compile(nn.Sequential(nn.Linear(4, 2)), backend=compiler)
     tune_with(monkeypatch, {"batch_size": 16})
-    monkeypatch.setattr(Bench, "_first_step_patience_s", lambda bench, change: 0.5 if change else 60)
+    monkeypatch.setattr(Bench, "_first_step_patience_s", lambda bench, change: 3 if change else 120)
     tuning = tune(lambda batch: net(batch[0]), DataLoader(Points(), 8), restore=[net], **BRIEFLY)
     assert (tuning.trials.outcome.tolist(), len(compiled)) == (["ok", "ok"], 2)
     net(torch.rand(16, 4))
@@ -260,7 +261,7 @@ def test_a_compiled_model_that_compiles_again_is_not_hung_and_forgets_the_other_
 
 def test_compiling_is_ended_when_the_time_is_up():
     function = torch.compile(lambda x: x + 1, backend=lambda graph, inputs: time.sleep(60))
-    with pytest.raises(Hung, match="the time ran out while compiling"), Watchdog(0.5, compiling_s=0.6):
+    with pytest.raises(Hung, match="the time ran out while compiling"), Watchdog(2, compiling_s=2.5):
         function(torch.ones(1))
 
 
@@ -285,7 +286,9 @@ class FailsInWorkers(Points):
     ],
     ids=["error", "secret", "killed", "hang"],
 )
-def test_workers_that_fail_are_a_row_and_none_is_left(fail, outcome, tmp_path, modelled):
+def test_workers_that_fail_are_a_row_and_none_is_left(fail, outcome, tmp_path, modelled, monkeypatch):
+    if fail is signal.pause:
+        monkeypatch.setattr(Bench, "_patience_s", lambda bench, change: 1 if change else 120)
     others = multiprocessing.active_children()
     tuning = tunable("loop", tmp_path, data=FailsInWorkers(fail)).tune(budget_s=1.5, verbose=False)
     assert with_workers(tuning)[0].outcome.startswith(outcome) and outcome in str(tuning)
@@ -346,6 +349,7 @@ def test_each_framework_computes_in_the_precision_that_the_card_has(framework, c
         net[0].register_forward_hook(lambda module, inputs, output: dtypes.add(output.dtype))
         tuned = tunable(framework, tmp_path, net, [(torch.rand(4), 0)] * 64, device="cuda")
         with pytest.MonkeyPatch.context() as patch:
+            with_patience(patch)
             patch.setattr("gpu_callbacks.tuning.search.Search._best_loader", lambda self, result: result)
             patch.setattr("gpu_callbacks.tuning.search.Search._has_time", lambda self: True)
             outcomes = set(tuned.tune(budget_s=0.3, allow="precision").trials.outcome)

@@ -16,6 +16,7 @@ import torch
 from fits import Points, learner, module, needs, network, trainer
 from torch.utils.data import DataLoader
 from tunables import BRIEFLY, tunable
+from tunables import patient as patient
 
 from gpu_callbacks import tune
 

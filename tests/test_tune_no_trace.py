@@ -14,7 +14,8 @@ import torch
 from fits import Points, needs, network, quiet, trainer
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
-from tunables import BRIEFLY, FRAMEWORKS, ONE_LIGHTNING, Augmented, lightning_module, seed, tunable
+from tunables import BRIEFLY, FRAMEWORKS, ONE_LIGHTNING, Augmented, lightning_module, seed, tunable, with_patience
+from tunables import patient as patient
 
 import gpu_callbacks
 from gpu_callbacks import InputError, tune
@@ -227,6 +228,7 @@ def test_a_callback_records_none_of_the_trials(tmp_path):
 @pytest.mark.parametrize("framework", ONE_LIGHTNING)
 def test_on_a_gpu_the_memory_cublas_workspaces_generator_and_precision_are_as_before(framework, gpu, tmp_path):
     def job():
+        with_patience(pytest.MonkeyPatch())
         net = network()
         tuned = tunable(framework, tmp_path, net, device="cuda")
 

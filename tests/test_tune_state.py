@@ -13,6 +13,7 @@ from fits import Points, network
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 from tunables import BRIEFLY, ONE_LIGHTNING, seed, tunable, tune_with
+from tunables import patient as patient
 
 from gpu_callbacks import InputError, tune
 from gpu_callbacks.tuning.state.objects import SavedState

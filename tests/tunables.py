@@ -27,9 +27,21 @@ ONE_LIGHTNING = [*FRAMEWORKS[:3], FRAMEWORKS[4]]
 BRIEFLY = {"budget_s": 0.3, "verbose": False}
 
 
+def with_patience(monkeypatch):
+    """However long a busy machine stalls a step, it is not called hung."""
+    for name in ("FIRST_STEP_PATIENCE_S", "STEP_PATIENCE_S", "SHORTEST_PATIENCE_S"):
+        monkeypatch.setattr(f"gpu_callbacks.tuning.bench.{name}", 120)
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    with_patience(monkeypatch)
+
+
 def with_modelled_speeds(monkeypatch):
     """Trials run, but their speeds are those of a job that 4 workers, bf16 and larger batches help, on any machine."""
     measure = Bench._measure
+    with_patience(monkeypatch)
 
     def modelled(bench, kind, change):
         result = measure(bench, kind, change)

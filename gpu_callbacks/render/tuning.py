@@ -8,6 +8,8 @@ from gpu_callbacks.model.tuning import OK, Change, Kind, Measured, Trial
 from gpu_callbacks.model.units import count, duration
 from gpu_callbacks.render.text import WIDTH, printable, rate, where
 
+INDENT, NAME_WIDTH = 2, 7  # of a line such as "  Where  data.py:3": the longest name and two spaces
+
 
 def label(kind: Kind, change: Change) -> str:
     settings = ", ".join(f"{name}={value}" for name, value in change.items())
@@ -40,7 +42,7 @@ def tuning_text(tuning: Measured) -> str:
     lines += ["", f"{'✓' if tuning.change else '='} {tuning.summary}"]
     lines += _field("Fix", tuning.fix.splitlines())
     for note in tuning.notes:
-        lines += _field("Note", textwrap.wrap(note, WIDTH - 9))
+        lines += _field("Note", textwrap.wrap(note, WIDTH - INDENT - NAME_WIDTH))
     if finding := tuning.slow_loading:
         lines += ["", f"✗ {still_loading(tuning)}. {finding.title}"]
         lines += _field("Where", [where(finding.location)] if finding.location else [])
@@ -49,4 +51,4 @@ def tuning_text(tuning: Measured) -> str:
 
 
 def _field(name: str, lines: list[str]) -> list[str]:
-    return [f"  {'' if index else name:7}{line}" for index, line in enumerate(lines)]
+    return [" " * INDENT + ("" if index else name).ljust(NAME_WIDTH) + line for index, line in enumerate(lines)]

@@ -11,25 +11,30 @@ from gpu_callbacks.render.plots import BLUE, GREEN, GREY, ICE, ORANGE, RunFigure
 from gpu_callbacks.render.text import printable
 from gpu_callbacks.render.tuning import cells, heading, label
 
+WIDTH_INCHES = 8  # fits a notebook's cell
+FRAME_INCHES, ROW_INCHES = 1.2, 0.38  # the title, the axis and the legend; a bar with a label of two lines
+LABEL_CHARS, FAILURE_CHARS = 48, 60  # so that a label and the reason for a failure fit side by side
+AXIS_MARGIN = 1.15  # times the longest bar, since its speedup is written beyond its end
+
 
 def plot(tuning: Measured) -> RunFigure:
     rows = [trial for trial in tuning.rows if trial.kind != "ceiling" or trial.change]
     with matplotlib.rc_context({"text.usetex": False, "text.parse_math": False, "font.size": 9}):
-        figure = RunFigure(figsize=(8, 1.2 + 0.38 * len(rows)), layout="constrained")
+        figure = RunFigure(figsize=(WIDTH_INCHES, FRAME_INCHES + ROW_INCHES * len(rows)), layout="constrained")
         axes = figure.add_subplot()
         bars = axes.barh(
             range(len(rows)),
             [trial.speedup or 0 for trial in rows],
             color=[_colour(trial, tuning) for trial in rows],
-            tick_label=[textwrap.fill(label(trial.kind, trial.change), 48) for trial in rows],
+            tick_label=[textwrap.fill(label(trial.kind, trial.change), LABEL_CHARS) for trial in rows],
         )
-        failures = [textwrap.shorten(printable(trial.outcome), 60) for trial in rows]
+        failures = [textwrap.shorten(printable(trial.outcome), FAILURE_CHARS) for trial in rows]
         texts = [cells(trial)[1] or failure for trial, failure in zip(rows, failures, strict=True)]
         axes.bar_label(bars, texts, padding=3, zorder=3, bbox={"color": "white", "pad": 0})
         if tuning.ceiling:
             axes.axvline(tuning.ceiling, color=ORANGE, linestyle="--", label=f"ceiling: {tuning.ceiling:.2f}×")
             figure.legend(loc="outside lower right", frameon=False)
-        axes.set_xlim(0, 1.15 * max(tuning.ceiling or 1, *(trial.speedup or 1 for trial in rows)))
+        axes.set_xlim(0, AXIS_MARGIN * max(tuning.ceiling or 1, *(trial.speedup or 1 for trial in rows)))
         axes.invert_yaxis()
         axes.set_xlabel("speed, with the present settings as 1")
         axes.set_title(printable(heading(tuning)), loc="left", fontweight="bold", fontsize=11)

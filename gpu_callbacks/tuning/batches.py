@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 
 def with_each_tensor(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """In new containers, since a step may take a field out of its batch."""
+    """The result has new containers, since a step may take a field out of its batch."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
@@ -34,7 +34,7 @@ def with_each_tensor(value: Any, change: Callable[[torch.Tensor], torch.Tensor])
 
 
 def copied(batch: Any) -> Any:
-    """A step may change its batch in place."""
+    """A copy for one step, which may change its batch in place."""
     return with_each_tensor(batch, lambda tensor: tensor.detach().clone())
 
 

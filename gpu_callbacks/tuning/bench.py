@@ -32,13 +32,16 @@ from gpu_callbacks.tuning.trial_instruments import TrialInstruments
 from gpu_callbacks.tuning.trials import CeilingTrial, FirstBatchesTrial, Held, LoadingTrial, TrialRun
 from gpu_callbacks.tuning.watchdog import Hung, Watchdog
 
-SHORTEST_TRIAL_S = 0.4
-SHORTEST_RECORDING_S = 0.5  # the rules tell a slow line from a hiccup only after this long
-LONGEST_SHARE, CUT_OFF_SHARE = 1 / 30, 1 / 5  # of the budget, for a noisy trial and for one of slow steps
-FIRST_STEP_PATIENCE_S, STEP_PATIENCE_S = 10.0, 3.0
+SHORTEST_TRIAL_S = 0.4  # of timed steps: in less, one pause of the process would decide between two settings
+SHORTEST_RECORDING_S = 0.5  # the rules tell a slow line from a one-off pause only after this long
+LONGEST_SHARE = 1 / 30  # of the budget, for the timed steps of a noisy trial, since a search may need over 20 trials
+CUT_OFF_SHARE = 1 / 5  # of the budget, for a trial of slow steps, since any advice takes five trials
+FIRST_STEP_PATIENCE_S = 10.0  # the first step starts CUDA and loads its kernels, whatever the budget
+STEP_PATIENCE_S = 3.0  # longer than a garbage collection or a stalled read, which are no hang
+SHORTEST_PATIENCE_S = 1.0  # the same with a budget of a few seconds, which one hang should not use up
 SLOWER_THAN_EVER = 3  # a step that takes this many times the longest so far has hung
 MEMORY_TO_LEAVE = 0.1  # of the GPU's, for validation and for longer batches than a trial met
-LARGE_MIB = 64  # with more state than this, a finished trial's optimiser must not wait for the garbage collector
+LARGE_MIB = 64  # with more weights than this, freeing a trial's optimiser at once is worth a garbage collection
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Result:
 
 
 class Bench:
-    """An error with the present settings is the user's own, and is raised. Any other becomes a trial's outcome."""
+    """Runs trials. An error with the present settings is the user's own and is raised. Any other is an outcome."""
 
     def __init__(self, job: Job, saved: SavedState, budget_s: float, announce: Callable[[Kind, Change], None]) -> None:
         self.job, self.results = job, list[Result]()
@@ -65,8 +68,8 @@ class Bench:
         self._budget_s, self._began = budget_s, time.perf_counter()
         longest_s = budget_s * LONGEST_SHARE
         self._limits = Limits(min(SHORTEST_TRIAL_S, longest_s), longest_s, budget_s * CUT_OFF_SHARE)
-        self._held: dict[int | None, list[Held]] = {}  # by a change's batch size
-        self.instruments = TrialInstruments(job)  # of the first trial
+        self._held: dict[int | None, list[Held]] = {}  # loaded batches by their size, with None for the present size
+        self.instruments = TrialInstruments(job)  # they record the trial of the present settings
         self.files = FileGuard()
         self._samples_read = 0.0
         self._ceiling_on_the_device = True
@@ -150,7 +153,7 @@ class Bench:
 
     def _train(self, trial: TrialRun, watchdog: Watchdog) -> str:
         if "batch_size" in trial.change and self.job.device.type == "cuda":
-            torch.cuda.empty_cache()  # what smaller batches left there would count as used
+            torch.cuda.empty_cache()  # blocks that were cached for smaller batches would count as used
         set_matmul_precision(trial.change)
         self._saved.set_iterators_aside()
         with self.files.paused():
@@ -181,7 +184,7 @@ class Bench:
             watchdog.start_again()
 
     def _has_bad_weights(self) -> bool:
-        """A step need not return its loss."""
+        """This shows a NaN loss where the step does not return its loss."""
         weights = [one.detach() for model in self.job.models for one in model.parameters() if one.requires_grad]
         flags = [one.isnan().any().to(self.job.device) for one in weights if not one.is_meta]
         return bool(flags) and bool(torch.stack(flags).any())
@@ -208,11 +211,11 @@ class Bench:
             return self._unknown_step_s
         loader = describe_loader(self.job.loader)
         workers = change.get("num_workers", loader.num_workers or 0)
-        # Where storage serves one reader at a time, the first batch comes only after a whole round.
+        # If the storage serves one reader at a time, the first batch may come only when every worker has read one.
         round_s = present.longest_step_s + workers * present.step_s
         batch_factor = change.get("batch_size", 1) / (loader.batch_size or 1) if "batch_size" in change else 1
         spawning_s = 0.0 if loader.start_method in ("fork", None) else SPAWN_S * workers
-        least_s = min(STEP_PATIENCE_S, max(1.0, self._limits.cut_off_s))
+        least_s = min(STEP_PATIENCE_S, max(SHORTEST_PATIENCE_S, self._limits.cut_off_s))
         return float(least_s + SLOWER_THAN_EVER * (round_s * batch_factor + spawning_s))
 
 
@@ -229,13 +232,13 @@ def _failure(error: Exception, watchdog: Watchdog) -> str:
         return "out of memory"
     if "DataLoader timed out" in str(error):
         return f"hung: no batch for {duration(watchdog.patience_s)}"
-    if "Original Traceback" in str(error):  # a worker's, whose last line is the error itself
+    if "Original Traceback" in str(error):  # torch puts a worker's traceback in the text, with the error last
         return f"crashed in a worker: {masked(str(error).strip().splitlines()[-1])[:LONGEST_FAULT]}"
     return f"crashed: {one_line(error)}"
 
 
 def _release_frames(error: BaseException | None) -> None:
-    """Their variables hold activations on the GPU, for as long as a notebook remembers its last error."""
+    """An error's frames hold activations on the GPU, and a notebook keeps its last error."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__

@@ -16,7 +16,7 @@ from gpu_callbacks.tuning.jobs.base import BF16
 from gpu_callbacks.tuning.search import SMALLEST_GAIN, Search
 from gpu_callbacks.tuning.state.objects import SavedState
 
-STILL_LOADING = 1.15  # steps that take this many times the ceiling's are held up by the loader
+STILL_LOADING = 1.15  # times the ceiling's step. Up to here, receiving and copying the batch can explain the difference
 _WHAT_IT_CHANGES = {
     "num_workers": "Another number of workers draws other random augmentations, from the same distribution",
     "persistent_workers": "Persistent workers do not see what you change in the dataset between epochs",
@@ -108,7 +108,8 @@ def _slow_loading(search: Search) -> Finding | None:
         return None
     finding = slow_loading_without_a_setting(search.recorded) if search.recorded else None
     library = finding.location.library if finding and finding.location else None
-    return None if library and package_of(library) == "gpu_callbacks" else finding  # the cost of recording itself
+    is_our_own_cost = library and package_of(library) == "gpu_callbacks"
+    return None if is_our_own_cost else finding
 
 
 def _notes(search: Search, change: Change, slow_loading: Finding | None) -> list[str]:

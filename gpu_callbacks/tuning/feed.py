@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+ENDLESS_BATCHES = 1_000_000  # more than any trial takes
+
 
 class TrialOver(BaseException):
     """Leaves the framework's loop at once, so that it neither validates, saves nor tears anything down."""
@@ -23,10 +25,10 @@ class Feed:
         self.ran_out = False
 
     def __len__(self) -> int:
-        return 1_000_000  # more than any trial takes
+        return ENDLESS_BATCHES
 
     def __iter__(self) -> Iterator[Any]:
-        for batch in self._batches:  # noqa: UP028, since `yield from` would close it with the first iterator dropped
+        for batch in self._batches:  # noqa: UP028, as `yield from` would close them if the caller drops an iterator
             yield batch
         self.ran_out = True
         raise TrialOver
@@ -37,7 +39,7 @@ class Feed:
         return getattr(self._loader, name)
 
     def note_loss(self, loss: Any) -> None:
-        """It is read only afterwards, which adds no wait to the step."""
+        """A loss on the GPU is read only after the trial, so that the step does not wait for it."""
         if isinstance(loss, dict):
             loss = loss.get("loss")
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:

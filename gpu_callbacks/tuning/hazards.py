@@ -28,7 +28,7 @@ DISTRIBUTED = (
 _RESEEDING = {"get_worker_info", "seed", "manual_seed", "default_rng"}
 
 
-def refuse_other_processes(models: list[torch.nn.Module]) -> None:
+def refuse_distributed_jobs_and_workers(models: list[torch.nn.Module]) -> None:
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         raise InputError(
             'A new worker has imported this script and run it again. Call tune under if __name__ == "__main__"'
@@ -78,7 +78,7 @@ def _starts_again(iterator: Any) -> bool:
 
 
 def shared_generator(loader: Any) -> str | None:
-    """The reason, if each worker would start from a copy of the dataset's own generator, and so repeat its draws."""
+    """Why not to add workers, if each would copy the dataset's own generator and so draw the same numbers."""
     inner = loaders_in(loader)[0]
     fields = fields_of(inner)
     walk = Walk([fields.get(part) for part in ("dataset", "collate_fn", "after_item", "worker_init_fn", "wif")])

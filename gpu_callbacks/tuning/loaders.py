@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from tqdm import tqdm
 
+from gpu_callbacks.adapters.patch import Patch
 from gpu_callbacks.adapters.tracked import Tracked
+from gpu_callbacks.analysis.causes.workers import DEFAULT_PREFETCH
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
 from gpu_callbacks.record.data.objects import describe_loader, loaders_in
 from gpu_callbacks.record.data.reachable import is_a
@@ -23,11 +25,12 @@ from gpu_callbacks.tuning.watchdog import Hung, Watchdog
 T = TypeVar("T")
 _WRAPPED = ("base_dataloader", "_dataloader")  # accelerate, Fabric
 _END = object()
-STOPPING_PATIENCE_S = 6.0
+STOPPING_PATIENCE_S = 6.0  # torch itself waits 5 s for a worker to end
+TERMINATING_S = 1.0  # a worker that outlives SIGTERM for this long is stuck, and is killed
 
 
 def unwrapped(loader: Any) -> Any:
-    """Without `track` or a progress bar around it."""
+    """The loader inside `track` or a progress bar."""
     if is_a(loader, Tracked):
         return unwrapped(loader._tracked_original)
     return unwrapped(loader.iterable) if is_a(loader, tqdm) else loader
@@ -52,12 +55,12 @@ def has_a_batch_size(loader: Any) -> bool:
 
 
 def keeps_its_workers(loader: Any) -> bool:
-    """From one epoch to the next."""
+    """Whether its workers run on from one epoch to the next."""
     return any(kept_iterators(one) for one in loaders_in(loader)) or describe_loader(loader).persistent_workers
 
 
 def length_of(loader: Any) -> int | None:
-    """Only where the state will be restored: a sampler may shuffle in order to count its batches."""
+    """Call this only where the state will be restored, since a sampler may shuffle in order to count its batches."""
     try:
         return len(loader)
     except (TypeError, NotImplementedError):
@@ -65,7 +68,7 @@ def length_of(loader: Any) -> int | None:
 
 
 def with_settings(loader: Any, change: Change) -> Any:
-    """A copy, which keeps a subclass and its own attributes as a new call of `DataLoader` would not."""
+    """A copy of the loader with the change. A new `DataLoader` would lose a subclass and its attributes."""
     if not has_settings(loader):
         return loader
     new = _shallow_copy(loader)
@@ -81,7 +84,7 @@ def with_settings(loader: Any, change: Change) -> Any:
 
 
 def set_on_fastais(loader: Any, change: Change) -> None:
-    """`loader.num_workers` is not the setting: a value there drops batches."""
+    """fastai's workers are set on `fake_l`. Setting `loader.num_workers` would drop batches."""
     vars(loader.fake_l).update({name: change[name] for name in ("num_workers", "pin_memory") if name in change})
     loader.pin_memory = change.get("pin_memory", loader.pin_memory)
     loader.bs = change.get("batch_size", loader.bs)
@@ -92,7 +95,7 @@ def _set_on_torchs(loader: DataLoader[Any], change: Change) -> None:
     fields.update({name: change[name] for name in LOADER_SETTINGS if name in change})
     give_new_iterators(loader)
     if loader.num_workers:
-        fields.update(prefetch_factor=loader.prefetch_factor or 2)
+        fields.update(prefetch_factor=loader.prefetch_factor or DEFAULT_PREFETCH)
     if size := change.get("batch_size"):
         fields.update(batch_size=size, batch_sampler=BatchSampler(loader.sampler, size, loader.drop_last))
 
@@ -103,7 +106,8 @@ def _wrapped_name(loader: Any) -> str | None:
 
 def _shallow_copy(value: T) -> T:
     kind: Any = type(value)
-    if hasattr(kind, "__del__"):  # it would close what the two share, so it runs only once both are gone
+    if hasattr(kind, "__del__"):
+        # `__del__` would close what the two share. So the copy has none, and keeps the original alive.
         kind = type(kind)(kind.__name__, (kind,), {"__del__": lambda self, original=value: None})
     new: T = object.__new__(kind)
     vars(new).update(vars(value))
@@ -111,7 +115,7 @@ def _shallow_copy(value: T) -> T:
 
 
 class TrialLoader:
-    """Its epochs begin `skipped` batches in, so that no earlier trial has put these samples into the page cache."""
+    """A copy of a loader for one trial. It begins `skipped` batches in, where the page cache has no samples yet."""
 
     def __init__(self, loader: Any, skipped: int) -> None:
         self.loader = with_settings(loader, {})
@@ -125,7 +129,7 @@ class TrialLoader:
             self._rotate(skipped % (self.length or 1))
 
     def time_out(self, watchdog: Watchdog) -> None:
-        """Where there is no alarm, a loader can at least give up on its workers."""
+        """Where the watchdog does not work, the loader's own timeout still ends a wait for hung workers."""
         if self._inner is not None and not watchdog.works:
             settings = self._inner.fake_l if is_fastais(self._inner) else self._inner
             if settings.num_workers:
@@ -134,7 +138,7 @@ class TrialLoader:
     def _rotate(self, skipped: int) -> None:
         inner: Any = self._inner
         if is_fastais(inner):
-            inner.get_idxs = partial(_rotated_indices, inner.get_idxs, skipped * (inner.bs or 1))
+            Patch(inner, "get_idxs", partial(_rotated_indices, skipped=skipped * (inner.bs or 1)))
         else:
             name = "sampler" if inner.batch_sampler is None else "batch_sampler"
             is_a_stream = isinstance(inner.dataset, IterableDataset)
@@ -159,7 +163,7 @@ class TrialLoader:
             yield batch
 
     def stop(self) -> None:
-        """Workers finish the batch that they are on, which may be writing a cache."""
+        """End the workers once they have finished their batch, since they may be writing a cache."""
         names = () if self._inner is None else ("_iterator", *kept_iterators(self._inner))
         for iterator in (self._iterator, *(vars(self._inner).get(name) for name in names)):
             if shut_down := getattr(iterator, "_shutdown_workers", None):
@@ -173,7 +177,7 @@ class TrialLoader:
                 worker.terminate()
         for worker in self._workers:
             with suppress(RuntimeError):
-                worker.join(1)
+                worker.join(TERMINATING_S)
             worker.kill()
         # The thread that pins batches may wait for ever for the rest of a dead worker's message.
         with suppress(RuntimeError, Hung), Watchdog(STOPPING_PATIENCE_S):
@@ -183,7 +187,7 @@ class TrialLoader:
 class _RotatedSampler:
     def __init__(self, sampler: Iterable[Any], skipped: int) -> None:
         self._original, self._skipped = sampler, skipped
-        self.asked_at = 0.0  # a loader first asks when it has started its last worker
+        self.asked_at = 0.0  # a loader first asks for indices when it has started all of its workers
 
     def __iter__(self) -> Iterator[Any]:
         self.asked_at = time.perf_counter()

@@ -13,10 +13,10 @@ from gpu_callbacks.render.tuning import label
 
 
 class _Bar(tqdm):  # type: ignore[misc]
-    monitor_interval = 0  # its thread would outlive the bar
+    monitor_interval = 0  # tqdm's monitor thread would outlive the bar
 
 
-_Bar.set_lock(threading.RLock())  # the usual lock is for processes, and settles multiprocessing's start method
+_Bar.set_lock(threading.RLock())  # making tqdm's own lock would fix multiprocessing's start method for good
 
 
 class Progress:

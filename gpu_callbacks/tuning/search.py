@@ -20,12 +20,14 @@ from gpu_callbacks.tuning.jobs.base import BF16, FP16, TF32
 from gpu_callbacks.tuning.loaders import has_settings
 from gpu_callbacks.tuning.speed import Speed
 
-SMALLEST_GAIN = 1.04  # two fits with the same settings can differ by less
-STEP_FORWARD = 1.02  # from one candidate to the next
-WORTH_OTHER_ARITHMETIC = 1.05
-STANDARD_ERRORS = 2
-FEWEST_BATCHES = 4  # in an epoch
-LARGEST_BATCH_FACTOR = 32
+SMALLEST_GAIN = 1.04  # two fits with the same settings can differ by nearly this much
+STEP_FORWARD = 1.02  # from one candidate to the next: less than that, since small gains add up and are measured again
+WORTH_OTHER_ARITHMETIC = 1.05  # a smaller gain does not repay checking that the model still learns as well
+STANDARD_ERRORS = 2  # noise alone gives such a lead about one time in forty
+FEWEST_BATCHES = 4  # in an epoch. With fewer, the last and partial batch would decide the speed
+LARGEST_BATCH_FACTOR = 32  # five doublings, beyond which it is no longer the same training
+TRIALS_TO_FINISH = 3  # one more candidate, and then the winner and the present settings again
+AMPERE = (8, 0)  # the first compute capability with TF32 and bf16
 Proposal = Callable[[Change, Speed], Change | None]
 
 
@@ -44,7 +46,7 @@ class Search:
         self.winner: Result | None = None
         self.unconfirmed: Result | None = None
         self.compiling: Compiling | None = None
-        self.obstacle: str | None = None  # to more workers
+        self.obstacle: str | None = None  # why no workers may be added
         self.notes: list[str] = []
         self.ran_out_of_time = False
 
@@ -62,16 +64,16 @@ class Search:
         if self._best.rate >= SMALLEST_GAIN * self.present.rate:
             self._confirm()
         elif not _is_near(self.present, self._measure_ceiling({})):
-            self._bench.trial("again", {})  # without the cost of recording, which would raise the ceiling
+            self._bench.trial("again", {})  # recording slowed the first trial, so the ceiling may look too high
 
     @property
     def fastest_present(self) -> Result:
-        """The faster of its measurements, since the first was recorded and may have met a cold cache."""
+        """The faster trial of the present settings, since recording and a cold cache may have slowed the first."""
         measured = [one for one in self._bench.results if not one.change and one.kind != "ceiling"]
         return max(measured, key=lambda one: one.rate)
 
     def ceiling_for(self, change: Change) -> Result | None:
-        """With this change's arithmetic, if it was measured."""
+        """The ceiling with this change's precision, batch size and compiling, if it was measured."""
         return self._ceilings.get(_key(_arithmetic_of(change)))
 
     @cached_property
@@ -81,7 +83,7 @@ class Search:
     @cached_property
     def candidates(self) -> Candidates | None:
         if not has_settings(self._job.loader):
-            self.notes.append("The loader is no DataLoader, so it has no settings to try")
+            self.notes.append("The loader is not a DataLoader, so it has no settings to try")
         elif self.recorded is None:
             self.notes.append("No loader setting was tried, since recording the present ones failed")
         else:
@@ -105,7 +107,7 @@ class Search:
         return self._with_enough_workers(candidates, best, ceiling, slack_s=0.0)
 
     def _best_workers(self, candidates: Candidates, start: Result, ceiling: Result) -> Result:
-        """The model's pick, and from there more for as long as they help, or else fewer."""
+        """Start with the number that the model of the fit picks. Add workers while that helps, or else remove some."""
         pick = candidates.by_the_model(start.change, ceiling.speed)
         picked = self._try(pick or candidates.with_fewer_workers(start.change, start.speed)) or start
         if not picked.speed:  # they may be too many for the memory
@@ -142,7 +144,7 @@ class Search:
             self.notes.append(f"Lower precision is tried only on a CUDA GPU, and this job runs on {job.device}")
         elif job.mixes_precision or facts.dtype not in ("float32", None):
             self.notes.append("Lower precision was not tried, since this job sets its own")
-        elif torch.cuda.get_device_capability(job.device) >= (8, 0):
+        elif torch.cuda.get_device_capability(job.device) >= AMPERE:
             in_fp32 = self._best
             if not facts.reduced_precision:
                 self._try_arithmetic(in_fp32, TF32)
@@ -168,7 +170,7 @@ class Search:
 
     def _try_compiling(self) -> None:
         if self._job.is_compiled() or not self._job.models:
-            self.notes.append("torch.compile was not tried, since the model is compiled already or is no nn.Module")
+            self.notes.append("torch.compile was not tried, since the model is compiled already or is not an nn.Module")
             return
         eager = self._best
         if not self._try_arithmetic(eager, {"compile": True}):
@@ -188,7 +190,7 @@ class Search:
         return (planned or math.inf) * size / float(change.get("batch_size", size))
 
     def _try_arithmetic(self, start: Result, option: Change) -> bool:
-        """First on loaded batches. A faster step may need another loader before its gain shows."""
+        """The option is timed at the ceiling first, since a faster step gains nothing until the loader keeps up."""
         if not self._has_time():
             return False
         change = start.change | option
@@ -214,13 +216,12 @@ class Search:
         return self._bench.trial("candidate", change)
 
     def _has_time(self) -> bool:
-        """For one more trial, and then for measuring the winner and the present settings again."""
         latest = [one.seconds for one in self._bench.results if one.speed and not one.change.get("compile")][-1]
-        self.ran_out_of_time |= self._bench.seconds_left < 3 * latest
+        self.ran_out_of_time |= self._bench.seconds_left < TRIALS_TO_FINISH * latest
         return not self.ran_out_of_time
 
     def _confirm(self) -> None:
-        """The best of several noisy trials is too good, and the machine may have changed since the first."""
+        """Measure both again: the best of several noisy trials was partly lucky, and the machine's load may change."""
         winner, present = self._bench.trial("again", self._best.change), self._bench.trial("again", {})
         noise = math.hypot(*(one.speed.noise or 0.0 for one in (winner, present) if one.speed))
         needed = self.fastest_present.rate * max(SMALLEST_GAIN, 1 + STANDARD_ERRORS * noise)
@@ -247,7 +248,7 @@ def _is_near(result: Result, ceiling: Result) -> bool:
 
 
 def _keeps_up(result: Result, ceiling: Result, slack_s: float) -> bool:
-    """Once its workers have started."""
+    """Whether steps are about as fast as at the ceiling, leaving aside the start of workers."""
     if not (result.speed and ceiling.speed):
         return False
     return result.speed.step_s < SMALLEST_GAIN * ceiling.speed.step_s + slack_s

@@ -7,8 +7,12 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean, stdev
 
-BLOCKS = 6  # of steps, whose spread gives the noise
-LONGEST_PERIOD = 64
+from gpu_callbacks.analysis.causes.workers import DEFAULT_PREFETCH
+
+BLOCKS = 6  # of steps, whose spread gives the noise. Single steps are too uneven, as workers deliver in bursts
+LONGEST_PERIOD = 64  # steps. A trial has no time for several longer periods, so it then ignores the workers' rounds
+LARGEST_RESTART_SHARE = 0.9  # of an epoch: a restart is estimated, and must leave the steps some time
+FEWEST_WHOLE_EPOCHS = 3  # after the first, whose spread then gives the noise. That of two says little
 
 
 @dataclass
@@ -20,10 +24,14 @@ class Epoch:
 
 @dataclass(frozen=True)
 class Rhythm:
-    """Workers deliver in rounds and optimisers step after several batches, so only whole periods may be timed."""
+    """The period in which a loop's step times repeat. Only whole periods may be timed.
+
+    Four workers deliver four batches at once, which is a round. If the optimiser steps after every sixth batch, the
+    period is 12 steps.
+    """
 
     workers: int = 0
-    prefetch_factor: int = 2
+    prefetch_factor: int = DEFAULT_PREFETCH
     accumulation: int = 1
 
     @property
@@ -33,13 +41,13 @@ class Rhythm:
 
     @property
     def settling_periods(self) -> int:
-        """Until then, a step may be served from batches that were fetched ahead."""
+        """The periods at an epoch's start that are not timed, since they use batches that were fetched ahead."""
         return math.ceil(max(1, self.workers * self.prefetch_factor) / self.period)
 
 
 @dataclass(frozen=True)
 class SteadySteps:
-    """Of the steps after an epoch has settled."""
+    """The timing of the steps that follow an epoch's settling periods."""
 
     step_s: float
     noise: float | None  # the standard error, as a share
@@ -52,7 +60,7 @@ class Start:
     """What an epoch pays before its first batch and after its last."""
 
     first_batch_s: float = 0.0
-    forking_s: float = 0.0  # a part of that
+    forking_s: float = 0.0  # the part of `first_batch_s` in which workers are started
     stopping_s: float = 0.0
 
 
@@ -91,9 +99,9 @@ def speed_of(
     else:
         first_s = ends_s[steady.steps - 1] + (batches - steady.steps) * steady.step_s + start.stopping_s
         samples = batches * first.samples / len(ends_s)
-    # Workers that are running still take a round for an epoch's first batch.
+    # Persistent workers save their start and their stop, but not the loading of an epoch's first batch.
     restart_s = start.stopping_s + max(start.forking_s, start.first_batch_s - rhythm.workers * steady.step_s)
-    restart_s = min(restart_s, 0.9 * first_s) if rhythm.workers else 0.0
+    restart_s = min(restart_s, LARGEST_RESTART_SHARE * first_s) if rhythm.workers else 0.0
     if persistent:
         later_s = fmean(whole[1:] or [first_s - restart_s])
     else:
@@ -101,14 +109,14 @@ def speed_of(
     return Speed(
         samples_per_s=fit_epochs * samples / (first_s + (fit_epochs - 1) * later_s),
         step_s=steady.step_s,
-        noise=_noise(whole[1:]) if len(whole) > 3 else steady.noise,
+        noise=_noise(whole[1:]) if len(whole) > FEWEST_WHOLE_EPOCHS else steady.noise,
         longest_step_s=max(end - before for before, end in pairwise([0.0, *ends_s])),
         restart_share=restart_s / first_s,
     )
 
 
 def _steps_within_a_round(epoch: Epoch, rhythm: Rhythm, start: Start) -> SteadySteps | None:
-    """The first round arrives all at once, so only the wait for it shows how fast the workers are."""
+    """For a trial with too few periods. Its batches arrived at once, so the wait for them gives the workers' speed."""
     if epoch.whole_s:
         steps = len(epoch.step_ends_s)
         return SteadySteps(epoch.whole_s / steps, None, epoch.whole_s, steps)

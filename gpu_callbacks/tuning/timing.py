@@ -14,17 +14,19 @@ import torch
 from gpu_callbacks.record.clock.events import GpuClock
 from gpu_callbacks.tuning.speed import Epoch, Rhythm, steady_steps
 
-STEPS_AHEAD = 3  # a host that ran further ahead of the GPU would queue work for long after the trial
-QUIET = 0.02  # a trial whose noise is below this share needs no more steps
-FEWEST_PERIODS = 2
-CHECK_EVERY_S = 0.05
+STEPS_AHEAD = 3  # of the GPU. If Python ran further ahead, the GPU would work on for long after the trial
+QUIET = 0.02  # noise that needs no more steps: half of the smallest gain that is advised
+FEWEST_PERIODS = 2  # one period alone has no spread from which to tell the noise
+CHECK_EVERY_S = 0.05  # working out the noise after each step would slow short steps
 
 
 @dataclass(frozen=True)
 class Limits:
-    shortest_s: float  # of settled steps
-    longest_s: float  # however noisy they are
-    cut_off_s: float  # for all of the trial's steps, even if they have not settled
+    """How long a trial runs."""
+
+    shortest_s: float  # of timed steps, if their times are even
+    longest_s: float  # of timed steps, however noisy they are
+    cut_off_s: float  # of all steps, with those at an epoch's start that are not timed
 
 
 def wait_for(device: torch.device) -> None:

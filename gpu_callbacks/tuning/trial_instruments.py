@@ -14,7 +14,7 @@ from gpu_callbacks.record.machine import describe_machine
 from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.tuning.jobs.base import Job
 
-SAMPLE_EVERY_S = 0.1
+SAMPLE_EVERY_S = 0.1  # the recording may last only half a second, and needs several samples of the GPU
 PART = "recording a trial"
 
 
@@ -55,7 +55,7 @@ class TrialInstruments:
                 self._finished = instruments.recording
 
     def close(self) -> None:
-        """After an error."""
+        """Stop without a recording, after an error."""
         if self._instruments:
             self._instruments.close()
         self._instruments = None

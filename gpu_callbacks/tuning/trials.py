@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
+from gpu_callbacks.analysis.causes.workers import DEFAULT_PREFETCH
 from gpu_callbacks.model.facts import Loader
 from gpu_callbacks.model.tuning import Change
 from gpu_callbacks.record.data.batches import describe_batch
@@ -22,20 +23,23 @@ from gpu_callbacks.tuning.timing import Limits, Timing, wait_for
 from gpu_callbacks.tuning.trial_instruments import TrialInstruments
 from gpu_callbacks.tuning.watchdog import Watchdog
 
-MOST_HELD, MOST_HELD_MIB = 4, 256  # several batches, since their shapes may differ
-WARM_UP_STEPS = 2  # the first makes the optimiser's state
-BATCHES_OF_A_STREAM = 10_000
-ASSUMED_EPOCHS = 3  # few, so that the start of persistent workers is never taken for free
+MOST_HELD = 4  # batches that are kept for replaying: several, since their shapes may differ
+MOST_HELD_MIB = 256  # they are copied to the GPU, where the step needs the room
+WARM_UP_STEPS = 2  # the first makes the optimiser's state, so the second is the first with all memory in use
+BATCHES_OF_A_STREAM = 10_000  # where the length is unknown: so many that the start of workers hardly counts
+ASSUMED_EPOCHS = 3  # where the number is unknown: so few that the one start of persistent workers still counts
 
 
 class Held(NamedTuple):
+    """A batch that is kept in memory."""
+
     batch: Any
     samples: float | None
 
 
 @dataclass
 class TrialRun:
-    """Its `batches` run inside the framework's loop."""
+    """One trial. The framework's training loop iterates over its `batches`."""
 
     job: Job
     change: Change
@@ -62,7 +66,7 @@ class TrialRun:
 class FirstBatchesTrial(TrialRun):
     """Trains on a few batches, and keeps them for the ceiling and for warming up later trials."""
 
-    read_before: float  # samples
+    read_before: float  # the samples that earlier trials have read
 
     def before_training(self) -> None:
         self.loader = _trial_loader(self.job, self.change, self.read_before)
@@ -89,7 +93,7 @@ class _TimedTrial(TrialRun):
     patience_s: float  # for a step, once it has warmed up
 
     def _warm_up(self, watchdog: Watchdog) -> Iterator[Any]:
-        """Before the loader starts, so that workers cannot fetch ahead during a slow first step."""
+        """Runs before the loader starts, so that workers cannot fetch ahead during a slow first step."""
         began, accumulation = time.perf_counter(), self.job.accumulation
         is_compiled = self.change.get("compile") or self.job.is_compiled()
         steps = MOST_HELD if is_compiled else WARM_UP_STEPS  # a second shape compiles again
@@ -121,7 +125,7 @@ class CeilingTrial(_TimedTrial):
 class LoadingTrial(_TimedTrial):
     """Runs the start of a real epoch."""
 
-    read_before: float  # samples
+    read_before: float  # the samples that earlier trials have read
     instruments: TrialInstruments | None = None
 
     def before_training(self) -> None:
@@ -132,10 +136,10 @@ class LoadingTrial(_TimedTrial):
         assert self.loader
         job, loader = self.job, self.loader
         yield from self._warm_up(watchdog)
-        self._random_states.restore()  # every trial shuffles alike, so the batches that it skips are those read
+        self._random_states.restore()  # each trial shuffles alike, so it skips just what earlier trials have read
         loader.time_out(watchdog)
         facts = describe_loader(loader.loader)
-        rhythm = Rhythm(facts.num_workers or 0, facts.prefetch_factor or 2, job.accumulation)
+        rhythm = Rhythm(facts.num_workers or 0, facts.prefetch_factor or DEFAULT_PREFETCH, job.accumulation)
         timing = Timing(job.device, rhythm, self.limits)
         batches, epochs = size_of_the_fit(job, loader.length)
         if self.instruments:
@@ -145,7 +149,8 @@ class LoadingTrial(_TimedTrial):
             self.instruments.finish()
         began = time.perf_counter()
         loader.stop()
-        # At the true end of an epoch no worker has a batch to finish, and ending one costs about as much as forking it.
+        # Workers that are stopped early first finish their batch, which they need not at the real end of an epoch.
+        # There, stopping them takes about as long as starting them: if that is unknown, half of the first wait.
         stopping_s = min(time.perf_counter() - began, loader.forking_s or loader.first_batch_s / 2)
         start = Start(loader.first_batch_s, loader.forking_s, stopping_s)
         self.speed = speed_of(timing.epochs, rhythm, start, keeps_its_workers(loader.loader), batches, epochs)
@@ -180,7 +185,7 @@ def _trial_loader(job: Job, change: Change, samples_read: float) -> TrialLoader:
 
 
 def _samples_read(steps: int, facts: Loader) -> float:
-    fetched_ahead = 1 + (facts.num_workers or 0) * (facts.prefetch_factor or 2)
+    fetched_ahead = 1 + (facts.num_workers or 0) * (facts.prefetch_factor or DEFAULT_PREFETCH)
     return (steps + fetched_ahead) * (facts.batch_size or 1)
 
 

@@ -53,7 +53,7 @@ def tune(
     if verbose not in (True, False):
         raise TypeError(f"verbose must be True or False, not {verbose!r}")
     found = job_of(job, restore, misplaced)
-    hazards.refuse_other_processes(found.models)
+    hazards.refuse_distributed_jobs_and_workers(found.models)
     hazards.refuse_one_shot_data(found.loader)
     began = time.perf_counter()
     with unwatched(), quiet(), ExitStack() as at_the_end:
@@ -90,7 +90,7 @@ def _saved(job: Job, earlier: SavedState | None = None) -> Iterator[SavedState]:
 
 
 def _prepare(job: Job, as_given: SavedState, at_the_end: ExitStack) -> SavedState:
-    """Has the framework make its loader. Returns the state from which each trial starts."""
+    """Have the framework make its loader. Returns the state from which each trial starts."""
     as_given.set_iterators_aside()
     job.prepare(at_the_end)
     hazards.refuse_one_shot_data(job.loader)
@@ -102,7 +102,7 @@ def _prepare(job: Job, as_given: SavedState, at_the_end: ExitStack) -> SavedStat
 
 
 def _tuned_loader(loader: Any, change: Change) -> Any:
-    """A copy of a loader that keeps its iterator would shuffle anew, which only a change is worth."""
+    """With no change, a loader that keeps its iterator is returned itself, since a copy would shuffle anew."""
     return loader if not change and has_settings(loader) and kept_iterators(loader) else with_settings(loader, change)
 
 
@@ -114,7 +114,7 @@ def _forget_other_shapes(bench: Bench) -> None:
 
 @contextmanager
 def _fresh_compiler() -> Iterator[None]:
-    """A cache of its own makes the compile time that of a first run, and is removed afterwards."""
+    """Compile with an empty, temporary cache, so that it takes as long as in a first run and leaves nothing."""
     from torch._inductor.async_compile import shutdown_compile_workers
     from torch._inductor.utils import fresh_inductor_cache
 
@@ -127,7 +127,7 @@ def _fresh_compiler() -> Iterator[None]:
 
 
 def _free_gpu_memory(device: torch.device) -> None:
-    """cuBLAS keeps its workspaces: the user's CUDA graphs may be using them (pytorch#193402)."""
+    """The workspaces of cuBLAS are not freed: the user's CUDA graphs may be using them (pytorch#193402)."""
     if device.type == "cuda":
         gc.collect()
         torch.cuda.empty_cache()

@@ -16,9 +16,9 @@ class Hung(BaseException):
 
 
 class Watchdog:
-    """Raises `Hung` in the training thread. Windows has no alarm, and only the main thread receives one.
+    """Raises `Hung` in the training thread by SIGALRM, so it works neither on Windows nor outside the main thread.
 
-    A compiled model compiles again for a new shape or precision. That is no hang, and may take `compiling_s`.
+    A compiled model compiles again for a new shape or precision. That is not a hang, and may take `compiling_s`.
     """
 
     def __init__(self, patience_s: float, compiling_s: float = 0.0) -> None:

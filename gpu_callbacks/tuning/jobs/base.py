@@ -18,7 +18,7 @@ BF16, FP16 = "bf16-mixed", "16-mixed"
 
 
 class Job:
-    """Its methods may change the user's objects freely, since a snapshot of `trained` and `data` puts them back."""
+    """Methods may change the user's objects freely: all that `trained` and `data` hold is saved and put back."""
 
     source: ClassVar[str]  # as in `Report.source`
     scales_gradients: ClassVar[bool] = True  # as fp16 needs
@@ -29,7 +29,7 @@ class Job:
     trained: list[Any]
     data: list[Any]
     step: Any = None  # the user's function, which may change what it names
-    loader: Any = None  # at the latest after `prepare`
+    loader: Any = None  # set by `prepare`, if not before
     length: int | None = None  # of the loader, asked for once
     schedules: Sequence[Any] = ()  # of the learning rate, which the running trial has made
     was_given_the_loader = False
@@ -38,13 +38,13 @@ class Job:
     user_file: str | None = None
 
     def prepare(self, at_the_end: ExitStack) -> None:
-        """Once, before the first trial."""
+        """Called once, before the first trial."""
 
     def batches_in_an_epoch(self, length: int | None) -> int | None:
         return length
 
     def planned_batches(self, batches_in_an_epoch: int) -> float | None:
-        """Of the whole fit, if the framework has been told."""
+        """The batches of the whole fit, if the framework knows its length."""
         return None
 
     def can_change_batch_size(self) -> bool:
@@ -58,11 +58,11 @@ class Job:
         return with_settings(self.loader, change)
 
     def train(self, change: Change, feed: Feed) -> None:
-        """With the change's `precision` and `compile`, until the feed raises."""
+        """Train with the change's `precision` and `compile`, until the feed raises `TrialOver`."""
         raise NotImplementedError
 
     def apply(self, change: Change) -> None:
-        """For good, where `can_apply`."""
+        """Set the change for the real fit. Only for a job that `can_apply`."""
         raise NotImplementedError
 
 

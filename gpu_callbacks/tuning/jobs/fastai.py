@@ -65,7 +65,7 @@ class FastaiJob(Job):
     def apply(self, change: Change) -> None:
         loaders = self._learn.dls.loaders
         for index, loader in enumerate(loaders):
-            # What fits into memory was measured on the training batches alone.
+            # Only the training loader gets a new batch size, since no trial showed that validation would fit.
             own = change if index == 0 else {name: change[name] for name in LOADER_SETTINGS if name in change}
             if is_fastais(loader):
                 set_on_fastais(loader, own)
@@ -88,7 +88,7 @@ _AROUND_TORCH_LOADERS = replace(FASTAI, why_no_persistent_workers="", loader=PLA
 
 
 def _fit_device(learn: Any) -> Any:
-    """Where `fit` moves the model."""
+    """The device to which `fit` will move the model."""
     from fastai.torch_core import default_device
 
     return learn.dls.device if hasattr(learn.dls, "device") else default_device()

@@ -52,7 +52,7 @@ class LightningJob(Job):
         `teardown` is never called: it may remove something that the real fit needs.
         """
         self._log_folder = at_the_end.enter_context(TemporaryDirectory(prefix="gpudiag-tune-"))
-        # It frees cuBLAS's workspaces, which the user's CUDA graphs may be using.
+        # The accelerator's set-up frees cuBLAS's workspaces, which the user's CUDA graphs may be using.
         at_the_end.enter_context(Patch(self._trainer.accelerator, "setup", do_nothing))
         owners = [owner for owner in (self._datamodule, self._module) if owner is not None]
         trainer = self._new_trainer({})
@@ -92,7 +92,7 @@ class LightningJob(Job):
             on_exception=lambda trainer, module, error: errors.append(error),
         )
         module = torch.compile(self._module) if change.get("compile") else self._given_module
-        if self._datamodule is not None:  # it stays, for its hooks that move and change batches
+        if self._datamodule is not None:  # Lightning still gets it, for its hooks that move and change batches
             Patch(self._datamodule, "train_dataloader", lambda original: feed)
         try:
             self._new_trainer(change, listener).fit(module, feed if self._datamodule is None else self._datamodule)
@@ -107,12 +107,12 @@ class LightningJob(Job):
             self.schedules = ()
 
     def _lift_the_limits(self, trainer: Any, module: Any) -> None:
-        """Only now, since the module may have built its schedule from them."""
+        """Let a trial outlast `max_steps`, but only after the module has built its schedule from that limit."""
         trainer.fit_loop.epoch_loop.max_steps = -1
         self.schedules = [config.scheduler for config in trainer.lr_scheduler_configs]
 
     def _new_logger(self) -> Any:
-        """It logs nothing, and its folders are temporary."""
+        """A logger for hooks that use one. It logs nothing, and its folders are temporary."""
         folders = dict.fromkeys(("log_dir", "save_dir", "root_dir"), self._log_folder)
         return type("TrialLogger", (self._lightning.loggers.logger.DummyLogger,), folders)()
 
@@ -121,7 +121,7 @@ class LightningJob(Job):
         strategy = lightning.strategies.SingleDeviceStrategy(self.device)
         Patch(strategy, "teardown", do_nothing)  # it would move the weights and the optimiser to the CPU
         Patch(strategy, "save_checkpoint", _save_unless_remote)
-        # Under Slurm, Lightning's own choice would answer a pre-emption by saving the trial, to be resumed later.
+        # Lightning's Slurm environment would save the trial's weights on a pre-emption, and resume from them.
         plugins = [import_module(f"{lightning.__name__}.plugins.environments").LightningEnvironment()]
         if "precision" not in change:
             plugins.append(users.precision_plugin)
@@ -153,7 +153,7 @@ def _end_the_trial(trainer: Any, module: Any) -> None:
 
 
 def _save_unless_remote(save: Any, checkpoint: Any, filepath: Any, *args: Any, **named: Any) -> None:
-    """Local files are guarded like any that a trial writes."""
+    """`FileGuard` keeps a local checkpoint from the user's files, but it cannot guard a remote one."""
     if "://" not in str(filepath):
         save(checkpoint, filepath, *args, **named)
 

@@ -43,7 +43,7 @@ class PlainJob(Job):
 
 
 def _outermost(modules: list[torch.nn.Module]) -> list[torch.nn.Module]:
-    """Those with weights that are no part of another."""
+    """The modules that have weights and are not part of another."""
     parts = {id(part) for module in modules for part in module.modules() if part is not module}
     return [module for module in modules if id(module) not in parts and any(True for _ in module.parameters())]
 

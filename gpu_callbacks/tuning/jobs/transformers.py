@@ -52,7 +52,7 @@ class TransformersJob(Job):
         return super().is_compiled() or bool(self._trainer.args.torch_compile)
 
     def loader_with(self, change: Change) -> Any:
-        """Through the arguments, so that a subclass which ignores them is seen to gain nothing."""
+        """Set through the trainer's arguments, as the advice will be. A subclass that ignores them shows no gain."""
         self._set_loader_arguments(change)
         return self._trainer.get_train_dataloader()
 

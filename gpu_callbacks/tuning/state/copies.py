@@ -21,7 +21,7 @@ from gpu_callbacks.record.data.reachable import is_a
 
 Undo = Callable[[], object]
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-COMPARED_AT_ONCE_MIB = 16  # comparing makes a temporary copy
+COMPARED_AT_ONCE_MIB = 16  # comparing arrays makes a temporary copy, which this keeps small
 _HOOKS_OF_A_TENSOR = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -48,7 +48,7 @@ def _seek(file: Any, position: int) -> None:
 
 
 def saved_dict(mapping: Any) -> Undo:
-    """Through the built-in type's methods, since those of a subclass may refuse changes."""
+    """It is restored with the built-in type's methods, since those of a subclass may refuse changes."""
     kind: Any = OrderedDict if is_a(mapping, OrderedDict) else dict
     return partial(_restore_dict, kind, mapping, dict(kind.items(mapping)))
 
@@ -160,7 +160,7 @@ class _TableContents(Contents):
 
 
 def holds_values(kind: type) -> bool:
-    """Whether `contents_of` is for this type."""
+    """Whether this is a kind of tensor, array or table, which `contents_of` takes."""
     is_a_table = any(package_of(base.__module__) == "pandas" and base.__name__ == "NDFrame" for base in kind.__mro__)
     return is_a_table or issubclass(kind, torch.Tensor | np.ndarray | bytearray | array.array)
 

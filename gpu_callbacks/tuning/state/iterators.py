@@ -13,13 +13,13 @@ from gpu_callbacks.model.errors import InputError
 
 
 def is_an_iterator(kind: type) -> bool:
-    """Of those whose position is not in attributes that could be saved: generators, `cycle`, a loader's."""
+    """True for iterators whose position is in no attribute that could be saved: generators, `cycle`, a loader's."""
     is_built_in = kind.__module__ in ("builtins", "itertools", "_csv")
     return hasattr(kind, "__next__") and (is_built_in or issubclass(kind, _BaseDataLoaderIter))
 
 
 class CopiedOnUse:
-    """Reads from a copy of the iterator. If it has none, the job is refused before anything has been read."""
+    """Reads from a copy of the iterator. If it cannot be copied, the job is refused before an item is read."""
 
     def __init__(self, original: Iterator[Any], name: str) -> None:
         self._original, self._name = original, name

@@ -37,10 +37,10 @@ from gpu_callbacks.tuning.state.copies import GENERATORS, Contents, TensorConten
 from gpu_callbacks.tuning.state.iterators import CopiedOnUse, StartedOnUse, give_new_iterators, is_an_iterator
 from gpu_callbacks.tuning.state.variables import Variable, is_users_class
 
-# Shares of the free RAM. Without a copy of the weights there is no trial, but that of the data must leave room for
-# workers and for the page cache.
-RAM_FOR_WEIGHTS, RAM_FOR_DATA = 0.7, 0.25
-# In a dataset, anything longer or larger is taken to be its samples, which are too slow to restore after each trial.
+RAM_FOR_WEIGHTS = 0.7  # of the free RAM: there is no trial without this copy, so it may take most
+RAM_FOR_DATA = 0.25  # of the free RAM: the copy of the samples must leave room for workers and for the page cache
+# In a dataset, a longer container or a larger array is taken to hold its samples. Comparing those with their copy is
+# slow, so they are restored once at the end, and not after each trial.
 FEW_ITEMS, SMALL_ARRAY_MIB = 64, 16
 BYTES_TO_SAVE_AN_OBJECT = 400  # a `partial`, its arguments and an entry in `_seen`, beside the copy of its items
 _TRAINED = (torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)
@@ -56,7 +56,7 @@ class Role(IntEnum):
     TRAINED = 0  # a model or an optimiser holds it
     DATA = 1  # a dataset, a sampler or a loader holds it
     NAMED = 2  # the user's code names it
-    SAMPLE = 3
+    SAMPLE = 3  # it is, or is in, a long container or a large array
 
     @property
     def affects_a_trial(self) -> bool:
@@ -66,7 +66,8 @@ class Role(IntEnum):
 class SavedState:
     """`trained` is what a step changes, `data` what loads the batches, and `step` a plain loop's function.
 
-    An `earlier` state, which will be restored after this one, lends its copies of weights and covers its samples.
+    If an `earlier` state will be restored after this one, its copies of weights are shared, and the samples that it
+    has saved are not saved again.
     """
 
     def __init__(
@@ -108,7 +109,7 @@ class SavedState:
         return [value for own_kind, values in self._by_type.items() if issubclass(own_kind, kind) for value in values]
 
     def set_iterators_aside(self) -> None:
-        """Until the next restore."""
+        """Until the next restore, the user's variables hold stand-ins for their iterators."""
         for loader in self.found(DataLoader):
             give_new_iterators(loader)
         for variable, iterator in self._iterators:
@@ -246,8 +247,11 @@ class SavedState:
             self._reach([value], role)
 
     def _save_log(self, name: str, container: Any) -> None:
-        """If trials only add entries without tensors to it, as in `losses.append(loss.item())`, they stay, like the
-        lines of a log file. Any other change is undone."""
+        """For a list, set or dict that the step names, which may be the user's record of what the step did.
+
+        If trials only add entries without tensors, as in `losses.append(loss.item())`, those stay like the lines of a
+        log file, and the result says so. Any other change is undone.
+        """
         self._seen[id(container)] = container
         before, undo = container.copy(), self._undo[Role.NAMED]
         position = len(undo)
@@ -368,7 +372,7 @@ def _holds_a_tensor(value: Any) -> bool:
 
 
 def _may_hide_its_state(value: Any) -> bool:
-    """It may keep it in a closure or in compiled code, where only its own methods reach."""
+    """An object may keep state in a closure or in compiled code, which only its `state_dict` reaches."""
     is_torchs = any(package_of(base.__module__) == "torch" for base in type(value).__mro__)
     return not is_torchs and hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 

@@ -49,7 +49,7 @@ def process_kept(device: torch.device) -> Iterator[None]:
         stack.callback(torch.set_anomaly_enabled, torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        # Starting a worker settles the method, after which the user's set_start_method() would raise.
+        # Starting a worker fixes the start method, after which the user's set_start_method() would raise.
         stack.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(allow_none=True), force=True)
         if device.type == "cuda":
             stack.callback(torch.cuda.set_device, torch.cuda.current_device())
@@ -74,7 +74,7 @@ def _set_determinism(is_on: bool, warns_only: bool) -> None:
 
 
 def _keep_autocast(stack: ExitStack) -> None:
-    """fastai enters it in one event and leaves it in another, so an error between them leaves it on."""
+    """fastai enters autocast in one event and leaves it in another, so an error between them leaves it on."""
     for device_type in ("cpu", "cuda"):
         stack.callback(torch.set_autocast_enabled, device_type, torch.is_autocast_enabled(device_type))
         stack.callback(torch.set_autocast_dtype, device_type, torch.get_autocast_dtype(device_type))
@@ -118,7 +118,7 @@ def _keep_matmul_precision(stack: ExitStack) -> None:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Each trial would repeat the framework's greeting, and its advice on workers."""
+    """Silence logs and warnings: each trial would repeat the framework's greeting, and its advice on workers."""
     level = logging.root.manager.disable
     logging.disable(max(level, logging.INFO))
     try:

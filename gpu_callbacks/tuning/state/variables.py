@@ -24,7 +24,7 @@ class Variable(NamedTuple):
     def value(self) -> Any:
         try:
             return self.read()
-        except (LookupError, AttributeError, ValueError):  # an empty cell raises the last
+        except (LookupError, AttributeError, ValueError):  # an empty closure cell raises ValueError
             return UNSET
 
     def restore(self, value: Any) -> None:
@@ -39,7 +39,7 @@ def item_of(container: Any, key: Any) -> Variable:
 
 
 def variables_of_function(function: FunctionType) -> Iterator[Variable]:
-    """Also those of the user's other modules that it names, as in `config.step`."""
+    """Its closure, the globals that it names, and those of the user's other modules, as in `config.step`."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield Variable(name, *(partial(method, cell, "cell_contents") for method in (getattr, setattr, delattr)))
     for code in with_inner_code(function.__code__):
@@ -50,7 +50,7 @@ def variables_of_function(function: FunctionType) -> Iterator[Variable]:
 
 
 def variables_of_class(kind: type) -> Iterator[Variable]:
-    """Its methods are among them."""
+    """The attributes and methods of the class, and of its bases that the user wrote."""
     for base in filter(is_users_class, kind.__mro__):
         for name, value in vars(base).items():
             if type(value) is FunctionType or not name.startswith("__"):
