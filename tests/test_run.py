@@ -210,3 +210,74 @@ print(gpu_callbacks.last().report.steps)
         (1, 24),
     ]
     assert (done.stderr.count("· 8 steps"), done.stderr.count("· 24 steps")) == (1, 1)
+
+
+IN_A_POOL = """
+import multiprocessing
+
+def fit(epochs):
+    from train import train
+    train(epochs)
+    if epochs == 4:
+        raise KeyError
+    return epochs
+
+if __name__ == "__main__":
+    {first}
+    with multiprocessing.get_context("{method}").Pool({pool}) as pool:
+        results = [pool.apply_async(fit, [epochs]) for epochs in (1, 2, 3, 4)]
+        print([result.wait() or result.successful() and result.get() for result in results])
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "method", "pool"),
+    [("import torch", "fork", "4"), ("import torch", "fork", "1, maxtasksperchild=2"), ("pass", "spawn", "1")],
+    ids=["a worker each", "workers that are replaced", "torch is imported in the task"],
+)
+def test_each_short_fit_in_a_pool_is_recorded(first, method, pool, shell, tmp_path):
+    write(tmp_path, "train.py", TRAINING)
+    write(tmp_path, "main.py", IN_A_POOL.format(first=first, method=method, pool=pool))
+    done = shell(*RUN, "--out", "run", "--on-cpu", "ignore", "main.py")
+    assert (done.returncode, done.stdout) == (0, "[1, 2, 3, False]\n")
+    fits = sorted((report.steps, report.ended_by) for report in gpu_callbacks.load(tmp_path / "run").reports)
+    assert fits == [(8, None), (16, None), (24, None), (32, "KeyError")]
+    assert [done.stderr.count(f"· {steps} steps") for steps, _ in fits] == [1] * 4 and "stopped" not in done.stderr
+
+
+def test_a_pools_many_small_tasks_do_not_cost_a_report_each(shell, tmp_path):
+    ending = """
+import multiprocessing.pool
+from gpu_callbacks.adapters.loops import listening
+listening.SHORT_TASK_S, listening.MOST_SHORT_TASKS = float("inf"), 2  # however slow the machine is
+def fit(epochs):
+    train(epochs)
+pool = multiprocessing.get_context("fork").Pool(1)
+pool.map(fit, [1] * 5, chunksize=1)
+pool.close(), pool.join()
+print(multiprocessing.pool.ThreadPool(1).map(abs, [-1]))
+"""
+    write(tmp_path, "train.py", TRAINING + ending)
+    assert shell(*RUN, "--out", "run", "--on-cpu", "ignore", "train.py").stdout == "[1]\n"
+    assert [report.steps for report in gpu_callbacks.load(tmp_path / "run").reports] == [8, 8, 24]
+
+
+def test_a_fit_that_is_killed_before_any_step_is_saved_gives_the_reason_and_no_report(shell, tmp_path):
+    ending = """
+batches = iter(torch.utils.data.DataLoader(Data(), 4))
+torch.nn.Linear(4, 1)(next(batches)).sum().backward()
+while not os.path.exists("run/run.json"):
+    time.sleep(0.01)
+os.kill(os.getpid(), 9)
+"""
+    write(tmp_path, "train.py", TRAINING + ending)
+    done = shell(*RUN, "--out", "run", "--on-cpu", "ignore", "train.py")
+    assert "stopped before any step was saved" in done.stderr and "0 steps" not in done.stderr
+
+
+def test_a_script_that_runs_on_a_thread_of_its_own_is_recorded(shell, tmp_path):
+    write(tmp_path, "train.py", TRAINING + "train(1)")
+    code = "import threading; one = threading.Thread(target=__import__, args=['train']); one.start(); one.join()"
+    write(tmp_path, "main.py", code)
+    shell(*RUN, "--out", "run", "--on-cpu", "ignore", "main.py")
+    assert [report.steps for report in gpu_callbacks.load(tmp_path / "run").reports] == [8]

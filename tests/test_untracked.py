@@ -7,12 +7,14 @@ import threading
 import time
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from queue import Queue
 
 import fits
 import hugging_face
 import pytest
 import torch
+from conftest import JOB_TIMEOUT_S
 from fits import Points, needs, network, quiet
 from helpers import forget_imports
 from torch import nn
@@ -365,6 +367,34 @@ def test_once_track_is_called_only_tracked_loaders_count():
         assert hooked() == before
         job.epoch()
     assert (passes(diag), len(diag.reports)) == ([("train", 0, 2)], 1)
+
+
+@pytest.mark.parametrize("tracks", [False, True])
+def test_a_block_in_each_of_two_threads_records_that_threads_fit(tracks):
+    before, interval, together = hooked(), sys.getswitchinterval(), threading.Barrier(2, timeout=JOB_TIMEOUT_S)
+
+    def fit(job, epochs):
+        with quiet(verbose=False) as diag:
+            for batch in diag.track(job.train) if tracks and epochs == 1 else job.train:
+                together.wait()
+                job.step(batch)
+            for _ in range(epochs - 1):
+                job.epoch()
+        return [report.steps for report in diag.reports]
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(fit, [Training(), Training()], [1, 3])) == [[8], [24]]
+    assert (hooked(), sys.getswitchinterval()) == (before, pytest.approx(interval))
+
+
+def test_one_callback_in_two_threads_at_once_says_what_to_do(faults):
+    def fit():
+        with diag:
+            Training().epoch()
+
+    with quiet(verbose=False) as diag, ThreadPoolExecutor(1) as threads:
+        threads.submit(fit).result()
+    assert len(faults()) == 1 and "Give each thread its own" in faults()[0]
 
 
 def test_what_the_program_does_after_training_is_no_part_of_the_fit(monkeypatch):

@@ -21,20 +21,25 @@ def watch_this_process() -> None:
     if not (launch := Launch.current()):
         return
 
-    def listen() -> None:
+    def on_torch_import() -> None:
         torch_import.stop()
         launch.note(Note.TORCH)
-        diag = GPUDiag(log=False)
-        diag._settings = diag._settings._replace(on_cpu=launch.on_cpu, light=launch.light, on_stderr=True)
-        diag._start_afresh()
-        diag._adapter(LoopAdapter).listen(ends_with_block=False)
-        _kept_alive.append(diag)
+        _follow_this_thread(launch)  # some programs run their whole script on a thread of its own
 
     launch.note(Note.PYTHON)
     atexit.register(keep_dying_of_ctrl_c)  # the first to be registered is the last to run
     atexit.register(_finish_the_command, launch)
-    torch_import = ImportWatch(["torch"], listen)
+    _follow_this_thread(launch)  # now, since a pool's worker may start before anything imports torch
+    torch_import = ImportWatch(["torch"], on_torch_import)
     torch_import.start()
+
+
+def _follow_this_thread(launch: Launch) -> None:
+    diag = GPUDiag(log=False)
+    diag._settings = diag._settings._replace(on_cpu=launch.on_cpu, light=launch.light, on_stderr=True)
+    diag._start_afresh()
+    diag._adapter(LoopAdapter).listen(ends_with_block=False)
+    _kept_alive.append(diag)
 
 
 def _finish_the_command(launch: Launch) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
@@ -13,17 +14,17 @@ if TYPE_CHECKING:
     from gpu_callbacks.record.recording import Recording
     from gpu_callbacks.render.report import Report
 
-_latest: History | None = None
+_latest = threading.local()
 _latest_with_results: History | None = None
 
 
 def latest_history() -> History | None:
-    """That of the callback that began a fit most recently in this process."""
-    return _latest
+    """That of the callback that began a fit most recently on this thread."""
+    return getattr(_latest, "history", None)
 
 
 def latest_results() -> History | None:
-    """The same, but for fits that were begun only in case the program should train."""
+    """The same in the whole process, leaving out fits that were begun only in case the program should train."""
     return _latest_with_results
 
 
@@ -51,9 +52,8 @@ class History:
         self._stretches: dict[int, list[Stretch]] = {}  # by fit, of the finished ones that a report has listed
 
     def add(self, recording: Recording, running: RunningFit) -> None:
-        global _latest
         self.recordings.append(recording)
-        _latest, self.running = self, running
+        _latest.history, self.running = self, running
         self.forget_results()
 
     def make_latest_results(self) -> None:

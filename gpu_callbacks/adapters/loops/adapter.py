@@ -8,7 +8,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gpu_callbacks.adapters.base import STEPS, Adapter, guarded
@@ -16,6 +15,7 @@ from gpu_callbacks.adapters.callers import user_frame, warn_at_users_line
 from gpu_callbacks.adapters.exits import uncaught_error
 from gpu_callbacks.adapters.frameworks.attaching import attach
 from gpu_callbacks.adapters.loops import hooks
+from gpu_callbacks.adapters.loops.listening import Listening, is_a_loader_worker
 from gpu_callbacks.adapters.loops.passes import LoaderPass, Passes
 from gpu_callbacks.adapters.loops.states import ByBatches, ByTracking, ByUpdates
 from gpu_callbacks.adapters.loops.training import Training
@@ -23,7 +23,7 @@ from gpu_callbacks.adapters.loops.watcher import Watcher
 from gpu_callbacks.adapters.tracked import stand_in
 from gpu_callbacks.adapters.uncompiled import hide_from_compiler
 from gpu_callbacks.adapters.unwatched import is_unwatched
-from gpu_callbacks.live.history import latest_history
+from gpu_callbacks.live.history import History, latest_history
 from gpu_callbacks.model.containment import contained, log
 from gpu_callbacks.model.errors import CPUFallbackError
 
@@ -31,19 +31,6 @@ State = ByTracking | ByBatches | ByUpdates
 # A last step that takes this many usual ones, and this long, holds what the program did after training.
 LONGEST_LAST_STEP, LONGEST_LAST_STEP_S = 10, 1.0
 _VALIDATION_STAGES = ("val", "eval", "test", "dev", "predict")
-
-
-@dataclass
-class Listening:
-    """The hooks are in place, for one thread of one process."""
-
-    fits_before: int
-    ends_with_block: bool  # otherwise its fit ends with the process
-    thread: int = field(default_factory=threading.get_ident)
-    pid: int = field(default_factory=os.getpid)
-    in_framework: bool = False  # a framework's fit is running, and that framework's adapter records it
-    cannot_begin: bool = False  # beginning a fit has failed, and that has been logged
-    has_exit_handler: bool = False
 
 
 class LoopAdapter(Adapter):
@@ -64,6 +51,8 @@ class LoopAdapter(Adapter):
 
     def enter(self) -> None:
         hide_from_compiler()
+        if self._listening and not self._listening.follows_this_thread():
+            log("another thread is in a with block of this GPUDiag, and its fit ends here. Give each thread its own")
         self._block, monitor = "open", self.monitor
         if monitor is None or monitor.recording.step_count:  # otherwise `iter()` came just before the block
             self._begin_untracked_fit(self.listen(ends_with_block=True))
@@ -172,6 +161,11 @@ class LoopAdapter(Adapter):
         if self._hears() and self._listening and (monitor := self.monitor) and monitor.has_started:
             self._end_untracked_fit(self._listening, sys.exc_info()[1])
 
+    def pool_task_ended(self, error: BaseException | None) -> None:
+        """A pool kills its workers once it has their results, so a fit must be saved before its result is sent."""
+        if self._hears() and (listening := self._listening) and self._state and listening.task_ends_its_fit():
+            self._end_untracked_fit(listening, error)
+
     @contextmanager
     def framework_fit(self, package: str, owner: Any, arguments: list[Any]) -> Iterator[None]:
         if not (self._hears() and (listening := self._listening)):
@@ -200,18 +194,20 @@ class LoopAdapter(Adapter):
         hooks.stop_listening(self)
         self._listening = self._latest_state = None
 
+    def follows_this_thread(self) -> bool:
+        return (listening := self._listening) is not None and listening.follows_this_thread()
+
     def _hears(self) -> bool:
         """Whether an event of the hooks belongs to a loop that this callback is to record."""
         listening = self._listening
         if not listening or listening.in_framework or self.in_loader or is_unwatched():
             return False
-        if listening.thread != threading.get_ident():
+        if not listening.follows_this_thread():
             return False
         if listening.pid != os.getpid():
-            if _is_a_loader_worker():
-                return False
-            # A forked process may train too, as a rank does. The fit that it inherits is its parent's.
-            self._listening, self.history.running = Listening(listening.fits_before, ends_with_block=False), None
+            # A forked process may train too, as a rank does. The fit and the name that it inherits are its parent's.
+            self._listening = Listening(listening.fits_before, ends_with_block=False)
+            self.history.running, self.history.name = None, History().name
         latest = latest_history()
         return latest is None or latest.running in (None, self.monitor)
 
@@ -219,7 +215,7 @@ class LoopAdapter(Adapter):
 
     def _untracked_state(self) -> ByBatches | ByUpdates | None:
         listening = self._listening
-        if self._state is None and listening and not (listening.cannot_begin or _is_a_loader_worker()):
+        if self._state is None and listening and not (listening.cannot_begin or is_a_loader_worker()):
             self._begin_untracked_fit(listening)
         return None if isinstance(state := self._state, ByTracking) else state
 
@@ -342,7 +338,3 @@ def _stage_named(stage: object) -> str:
     if not name.startswith(_VALIDATION_STAGES):
         warn_at_users_line(f'track() knows no stage {stage!r}, and counts it as validation. Use "train" or "valid"')
     return "valid"
-
-
-def _is_a_loader_worker() -> bool:
-    return getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None) is not None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -16,16 +18,18 @@ from gpu_callbacks.model.containment import contained
 if TYPE_CHECKING:
     from gpu_callbacks.adapters.loops.adapter import LoopAdapter
 
-_listeners: list[LoopAdapter] = []  # only the latest is told
+_listeners: list[LoopAdapter] = []  # of those that follow a thread, only the latest is told of its events
+_changing_listeners = threading.Lock()
 _undo: dict[tuple[str, str], Callable[[], None]] = {}  # of the hooks that are in place, by module and name
 _has_seen_compiler = False
 _faults: dict[str, str] = {}
 
 
 def listen(listener: LoopAdapter) -> None:
-    _listeners.append(listener)
-    if len(_listeners) == 1:
-        _imports.start()
+    with _changing_listeners:
+        _listeners.append(listener)
+        if len(_listeners) == 1:
+            _imports.start()
 
 
 def is_listening() -> bool:
@@ -33,11 +37,22 @@ def is_listening() -> bool:
 
 
 def stop_listening(listener: LoopAdapter) -> None:
-    if listener in _listeners:
-        _listeners.remove(listener)
-    if not _listeners:
-        _imports.stop()
-        _unhook()
+    with _changing_listeners:
+        if listener in _listeners:
+            _listeners.remove(listener)
+        if not _listeners:
+            _imports.stop()
+            _unhook()
+
+
+def _renew_lock() -> None:
+    """A forked process inherits a lock that another thread held, but not that thread."""
+    global _changing_listeners
+    _changing_listeners = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def _unhook() -> None:
@@ -68,14 +83,18 @@ def _find(module: str, path: str) -> Any:
 
 
 def _patch(module: str, path: str, wrapper: Callable[..., Any]) -> Patch:
+    """A hook that runs the user's code is not hidden from the compiler, since that code must still be compiled."""
     owner, _, name = path.rpartition(".")
-    if wrapper is _fit:  # what a fit calls must still be compiled
+    if wrapper is _fit:
         return Patch(_find(module, owner), name, partial(_fit, module.partition(".")[0]))
-    return Patch(_find(module, owner), name, wrapper, decorate=without_compiler)
+    return Patch(_find(module, owner), name, wrapper, decorate=None if wrapper is _pool_worker else without_compiler)
 
 
 def _listener() -> LoopAdapter | None:
-    return _listeners[-1] if _listeners else None
+    for listener in _listeners[::-1]:
+        if listener.follows_this_thread():
+            return listener
+    return None
 
 
 def _iterate(original: Callable[..., Any], /, loader: Any) -> Any:
@@ -110,6 +129,21 @@ def _fit(package: str, original: Callable[..., Any], /, owner: Any, *args: Any, 
         return original(owner, *args, **kwargs)
 
 
+def _pool_worker(original: Callable[..., Any], /, tasks: Any, results: Any, *args: Any, **kwargs: Any) -> Any:
+    if threading.current_thread() is threading.main_thread():  # a ThreadPool runs the same function
+        with contained(_faults, "watching a pool"):
+            Patch(results, "put", _send_result)
+    return original(tasks, results, *args, **kwargs)
+
+
+def _send_result(put: Callable[[Any], None], result: Any) -> None:
+    if listener := _listener():
+        with contained(_faults, "ending a pool's task"):
+            _, _, (has_returned, outcome) = result
+            listener.pool_task_ended(None if has_returned else getattr(outcome, "exc", outcome))
+    put(result)
+
+
 _HOOKS: tuple[tuple[str, str, Callable[..., Any]], ...] = (
     # Every form of backward() calls this, and PyTorch's dispatch tables know the public functions by their identity.
     ("torch", "autograd._engine_run_backward", _run_backward),
@@ -126,6 +160,7 @@ _HOOKS: tuple[tuple[str, str, Callable[..., Any]], ...] = (
     ("lightning.pytorch.trainer.trainer", "Trainer.fit", _fit),
     ("pytorch_lightning.trainer.trainer", "Trainer.fit", _fit),
     ("transformers.trainer", "Trainer.train", _fit),
+    ("multiprocessing.pool", "worker", _pool_worker),
 )
 _OPTIMIZER_HOOK = ("torch.optim.optimizer", "register_optimizer_step_post_hook")
 _imports = ImportWatch([COMPILER, *(module for module, _, _ in _HOOKS)], _add_missing_hooks)

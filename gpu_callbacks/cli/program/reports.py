@@ -44,14 +44,14 @@ def _report_on_training(launch: Launch, html: str | None) -> None:
     saved = {(fit.callback, fit.started): fit for fit in data.fits if fit.rank == 0}
     for key in begun:
         fit, is_latest = saved.get(key), key == begun[-1]
-        if fit is None:
-            _tell("GPUDiag: a fit began, but its process ended before any of it was saved")
-            continue
-        if not fit.ended:
+        if fit is None or (not fit.ended and data.rows(fit)[0].empty):
+            _tell("GPUDiag: a fit began, but its process was stopped before any step was saved")
+        elif not fit.ended:
             _tell("GPUDiag: the program was stopped in mid-fit, so the fit's last seconds are missing")
-        if key not in shown and (is_latest or not fit.ended):
             _tell(report_on(data, fit.fit))
-        if is_latest:
+        elif is_latest and key not in shown:
+            _tell(report_on(data, fit.fit))
+        if fit and is_latest:
             _write_page(data, html, fit.fit)
 
 
