@@ -16,7 +16,9 @@ class RunningFit(Alerts):
 
     def __init__(self):
         self.now_s, self.run, self.output = 0.0, steady_run(), io.StringIO()
-        self.timer = SimpleNamespace(counts={"train": 200}, fetching_since=None, memory=(500,), step_s=0.0)
+        self.timer = SimpleNamespace(
+            counts={"train": 200}, fetching_since=None, memory=SimpleNamespace(allocated=500), step_s=0.0
+        )
         recording = SimpleNamespace(fit=self.run.fits[0], now=lambda: self.now_s)
         super().__init__(SimpleNamespace(timer=self.timer, recording=recording), self.output)
         self.import_analysis()

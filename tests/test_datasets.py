@@ -32,7 +32,7 @@ device = "cuda"  # as a script has it, for its training loop
 
 def facts_of(loader):
     datasets, facts = Datasets({}), Loader()
-    datasets.look_at("train", loader)
+    datasets.examine("train", loader)
     for thread in threading.enumerate():
         if thread.name == "gpudiag-call":
             thread.join(10)

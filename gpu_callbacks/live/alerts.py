@@ -1,4 +1,4 @@
-"""Speak up while a fit runs: the first diagnosis, a change in it, growing memory, a stuck loader."""
+"""Print alerts while a fit runs: the first diagnosis, a change in it, growing memory, a stuck loader."""
 
 from __future__ import annotations
 
@@ -14,13 +14,15 @@ from gpu_callbacks.render.text import early_text, stuck_text
 if TYPE_CHECKING:
     from gpu_callbacks.model.tables import RunData
 
-CHECK_EVERY_S = 0.5
-FIRST_ADVICE_S, FIRST_ADVICE_STEPS = 30.0, 5
-LONGEST_BETWEEN_ADVICE_S = 300.0
-SAME_PACE = 0.1  # the share by which the time of a step may vary
-STUCK_S = 60.0
-RECENT_STEPS = 10_000  # advice is about these, so its cost does not grow with the fit
-MEMORY_ALARM_SHARE = 0.05  # of the card: a rise this large is looked at without waiting for the next advice
+CHECK_EVERY_S = 0.5  # a check is cheap, and a fast leak can fill a card in seconds
+FIRST_ADVICE_S = 30.0  # a shorter fit can wait for its report. This is also the least time between two diagnoses
+FIRST_ADVICE_STEPS = 5  # the analysis judges no fit with fewer
+BETWEEN_ADVICE_SHARE = 0.1  # of the fit so far: diagnoses grow rarer, so that a long fit pays for few
+LONGEST_BETWEEN_ADVICE_S = 300.0  # so that even a fit of days hears of a change within minutes
+SAME_PACE = 0.1  # step times that differ by less than this share are ordinary noise
+STUCK_S = 60.0  # longer than starting workers or filling a shuffle buffer usually takes
+RECENT_STEPS = 10_000  # a diagnosis is of these only, so that its cost does not grow with the fit
+MEMORY_ALARM_SHARE = 0.05  # of the card: a rise this large is diagnosed at once, while there is still time to warn
 
 
 class Alerts:
@@ -38,8 +40,8 @@ class Alerts:
     def import_analysis(self) -> None:
         """Call it on the training thread when `awaits_imports` is set.
 
-        Imported on our thread, pandas would stand half-made in `sys.modules`, where other libraries look for it, and
-        a loader worker forked meanwhile would inherit its import lock and hang.
+        If our thread imported pandas, other libraries could find it half-imported in `sys.modules`. And a loader worker
+        that was forked meanwhile would inherit the import lock, and hang.
         """
         try:
             import_module("gpu_callbacks.analysis.diagnose")
@@ -73,7 +75,8 @@ class Alerts:
             say(f"\n{stuck_text(perf_counter() - since, self._instruments.waiting_at())}", self._stream)
 
     def _memory_has_risen(self) -> bool:
-        allocated_mib, card_mib = self._instruments.timer.memory[0], self._instruments.recording.fit.card.memory_mib
+        allocated_mib = self._instruments.timer.memory.allocated
+        card_mib = self._instruments.recording.fit.card.memory_mib
         self._least_memory_mib = min(allocated_mib, self._least_memory_mib)
         risen_mib = allocated_mib - self._least_memory_mib
         return not self._told_of_growth and risen_mib > MEMORY_ALARM_SHARE * (card_mib or inf)
@@ -81,15 +84,15 @@ class Alerts:
     def _advise(self, due: bool) -> None:
         from gpu_callbacks.analysis.diagnose import diagnose
 
-        self._least_memory_mib = self._instruments.timer.memory[0]
+        self._least_memory_mib = self._instruments.timer.memory.allocated
         report = diagnose(self._recent())
         if not self._told_of_growth and any(finding.id == "memory.growth" for finding in report.findings):
             self._told_of_growth = True
             say(f"\n{early_text(report, 'memory.growth')}", self._stream)
         if due:
             now = self._instruments.recording.now()
-            self._due_s = now + max(FIRST_ADVICE_S, min(now / 10, LONGEST_BETWEEN_ADVICE_S))
-            # A cpu.* cause was given before the first batch, and growth just above.
+            self._due_s = now + max(FIRST_ADVICE_S, min(BETWEEN_ADVICE_SHARE * now, LONGEST_BETWEEN_ADVICE_S))
+            # A cpu.* verdict was printed before the first batch, and growing memory a few lines above.
             told_already = report.verdict.startswith(("cpu.", "memory.growth"))
             if report.verdict not in (self._verdict, "inconclusive") and not told_already:
                 self._verdict, self._step_s_when_told = report.verdict, self._instruments.timer.step_s

@@ -16,8 +16,9 @@ from gpu_callbacks.storage.facts import REWRITE_AFTER_GROWTH
 from gpu_callbacks.storage.write import open_writer
 
 WRITE_EVERY_S = 3.5  # with the time that rows take to settle, a killed run lacks under 5 s
-EARLY_WRITES_S = 1.0  # so that a fit that is killed in its first seconds leaves something
-DISK_PATIENCE_S = 20.0
+EARLY_WRITES_S = 1.0  # the time between the first writes, so that a fit that is killed early leaves something
+WRITE_INTERVAL_PER_S = 1 / 3  # that time grows with the fit, and is `WRITE_EVERY_S` from about 10 s on
+DISK_PATIENCE_S = 20.0  # a network disk may stall for seconds, but a hung one must not keep the program from ending
 PART = "writing the run"
 
 
@@ -33,7 +34,7 @@ class _NewRows:
 
 
 class Autosave:
-    """Of rank 0, which writes for all ranks."""
+    """Only rank 0 has one. It writes the other ranks' rows too, once the fit has ended."""
 
     def __init__(self, out: str, recording: Recording, facts: Callable[[], Fit]) -> None:
         self._writer, self._recording, self._facts = open_writer(Path(out)), recording, facts
@@ -52,10 +53,10 @@ class Autosave:
         if self._fit is None or self._recording.now() >= REWRITE_AFTER_GROWTH * (self._fit.wall_s or 0):
             self._fit = self._facts()
         self._writer.append(_NewRows([self._fit], {0: self._own_new_rows(self._recording.settled_steps())}))
-        return min(WRITE_EVERY_S, max(EARLY_WRITES_S, self._recording.now() / 3))
+        return min(WRITE_EVERY_S, max(EARLY_WRITES_S, WRITE_INTERVAL_PER_S * self._recording.now()))
 
     def finish(self) -> None:
-        """Once the recording has its last rows, its final facts and the other ranks."""
+        """Call it once the recording has its last rows, its final facts and the other ranks."""
         with contained(self._faults, PART):
             if not self._ticker.stop(DISK_PATIENCE_S) or not (rest := Call(self._write_rest)).done(DISK_PATIENCE_S):
                 raise TimeoutError("the disk does not answer")

@@ -10,13 +10,13 @@ from gpu_callbacks.render.text import encodable
 
 def say(text: str, stream: TextIO | None = None) -> None:
     if stream := stream or sys.stdout:
-        # In one piece: half a line makes the redirect of Rich's progress bar recurse in a notebook.
+        # One write, unlike print(): in a notebook, Rich's progress bar recurses if it is given half a line.
         stream.write(encodable(f"{text}\n", getattr(stream, "encoding", None) or "utf-8"))
         stream.flush()
 
 
 def show(report: object, stream: TextIO | None = None) -> None:
-    """As HTML in a notebook, and else as text."""
+    """Show a report as HTML in a notebook, and as text elsewhere."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if hasattr(shell, "kernel"):
         sys.modules["IPython.display"].display(report)

@@ -24,7 +24,7 @@ class Destinations:
         return any(not autosave.failed for autosave in self._autosaves)
 
     def begin(self, facts: Callable[[], Fit]) -> None:
-        """Unless it has begun. Only rank 0 writes."""
+        """Begin saving, unless that has begun. Only rank 0 writes."""
         if self._recording.fit.rank:
             self._note(Note.OTHER_RANK)
         elif self._paths and not self._autosaves:

@@ -14,12 +14,13 @@ if TYPE_CHECKING:
     from gpu_callbacks.record.recording import Recording
     from gpu_callbacks.render.report import Report
 
+NAME_BYTES = 6  # random ones: enough that no two callbacks which write to one folder share a name
 _latest = threading.local()
 _latest_with_results: History | None = None
 
 
 def latest_history() -> History | None:
-    """That of the callback that began a fit most recently on this thread."""
+    """The history of the callback that began a fit most recently on this thread."""
     return getattr(_latest, "history", None)
 
 
@@ -44,12 +45,12 @@ class History:
     """Keeps no model alive once its fit is over."""
 
     def __init__(self) -> None:
-        self.name = os.urandom(6).hex()
+        self.name = os.urandom(NAME_BYTES).hex()
         self.recordings: list[Recording] = []
         self.running: RunningFit | None = None
         self._run: Run | None = None
         self._report: Report | None = None
-        self._stretches: dict[int, list[Stretch]] = {}  # by fit, of the finished ones that a report has listed
+        self._stretches: dict[int, list[Stretch]] = {}  # of each finished fit that a report has listed
 
     def add(self, recording: Recording, running: RunningFit) -> None:
         self.recordings.append(recording)
@@ -84,7 +85,7 @@ class History:
         return self._report
 
     def _diagnose_latest(self) -> Report:
-        """An earlier fit is read once for its stretches, so that a report costs no more as fits add up."""
+        """The report lists earlier fits too. Each is analysed only once, so that reports do not slow as fits add up."""
         from dataclasses import replace
 
         from gpu_callbacks.model.tables import RunData
@@ -104,7 +105,7 @@ class History:
         return replace(report, stretches=earlier + own_stretches)
 
     def _latest_to_train_more(self, trainable_pct: float) -> list[int]:
-        """The number of that fit, if there is one. A fit with frozen layers is judged against it."""
+        """The number of the latest fit that trained more of the model, if any. A frozen fit is compared with it."""
         more = [
             stretch.fit
             for stretches in self._stretches.values()
@@ -119,7 +120,7 @@ class History:
         return RunData.join([self._tables(number, settled) for number in range(len(self.recordings))])
 
     def _tables(self, number: int, settled: bool = False) -> RunData:
-        """Of one fit, with all its ranks. `settled` leaves out the steps that later samples may still add to."""
+        """One fit's data, with all its ranks. `settled` leaves out the steps that later samples may still add to."""
         from gpu_callbacks.model.tables import RunData
 
         recording, running = self.recordings[number], self.running

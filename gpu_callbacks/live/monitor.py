@@ -1,4 +1,4 @@
-"""One fit's life: check, record, report. Adapters call the events; nothing here knows a framework.
+"""One fit's life: check, record, report. An adapter translates its framework's events into calls of a `Monitor`.
 
 Importing this module must not import pandas, or the first fit of a process would start late.
 """
@@ -36,9 +36,11 @@ from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.render.text import opening_text
 
 EXPORT_HINT = 'To keep this run: import gpu_callbacks; gpu_callbacks.last().to_csv("run.csv"), or .to_html("run.html")'
-WATCH_EVERY_S = 1.0
-LONGEST_ENDING = 2  # of the longest pauses between steps
-SHORTEST_FIGURES_S = 0.25  # figures for a logger cover at least this long, so that they hold a sample
+WATCH_EVERY_S = 1.0  # for a fit that has ended without telling us: its report is then at most this late
+STOP_PATIENCE_S = 1.0  # for an early diagnosis that is under way, so that it is printed before the report
+LONGEST_ENDING = 2  # times the longest pause between steps: a last save takes about as long as the earlier ones
+SHORTEST_FIGURES_S = 0.25  # figures for a logger cover at least this long, since samples come every 0.2 s at best
+_DRAW_A_BAR_FIRST = ("lightning", "transformers")  # their progress bar is on the line on which we would greet
 
 
 class Monitor:
@@ -56,7 +58,7 @@ class Monitor:
         is_retry: bool = False,
         in_case: bool = False,
     ) -> None:
-        """`in_case`: no training has been seen yet, and unless some is, the fit gives way to any other."""
+        """`in_case`: the fit is begun in case the program trains. Until it does, any other fit replaces this one."""
         self.in_case = in_case
         self._settings, self._history, self._pid = settings, history, os.getpid()
         ignore = [*settings.ignore, "cpu"] if settings.on_cpu == "ignore" else list(settings.ignore)
@@ -145,12 +147,12 @@ class Monitor:
                 self._instruments.use_device(device)
 
     def greet(self, model: Any) -> None:
-        """Once, when it is settled which layers train."""
+        """Print the opening line, once. Call it when it is settled which layers train."""
         if not self._greeted and self._settings.verbose and self.fit.rank == 0:
             self._greeted = True
             with contained(self.fit.faults, "printing"):
                 line = opening_text(self.fit, describe_model(model, self.fit.model))
-                has_drawn_a_bar = self.fit.source in ("lightning", "transformers")
+                has_drawn_a_bar = self.fit.source in _DRAW_A_BAR_FIRST
                 console.say(f"\n{line}" if has_drawn_a_bar else line, self._settings.stream)
 
     # The events. Where `stage` is left out, it is that of the innermost pass: validation may run in mid-epoch.
@@ -205,11 +207,11 @@ class Monitor:
             self._between_steps()
 
     def loop_ended(self) -> None:
-        """What follows, until `finish`, is the framework's teardown."""
+        """The time from now until `finish` is the framework's teardown, and not part of the fit."""
         self.fit.trained_s = round(self.recording.now(), 4)
 
     def loop_ended_some_time_ago(self) -> None:
-        """What followed the last step belongs to the fit only if as much followed an earlier one, as a save does."""
+        """End the fit at its last step, unless the time since then is like an earlier pause, as a last save is."""
         if self.recording.now() - self.timer.last_end_s > LONGEST_ENDING * self.recording.longest_pause_s():
             self.fit.trained_s = round(self.timer.last_end_s, 4)
 
@@ -233,13 +235,13 @@ class Monitor:
         for name, summarise in (("gpu_util_pct", np.mean), ("mem_used_mib", np.max), ("cpu_pct", np.mean)):
             if len(known := samples[name][~np.isnan(samples[name])]):
                 found[name] = float(summarise(known))
-        allocator = {"mem_allocated_mib": self.timer.memory[0], "mem_reserved_mib": self.timer.memory[1]}
+        allocator = {"mem_allocated_mib": self.timer.memory.allocated, "mem_reserved_mib": self.timer.memory.reserved}
         return found | {name: mib for name, mib in allocator.items() if not isnan(mib)}
 
     # The end
 
     def _watch(self) -> float:
-        # fastai gives no sign when some of its callbacks raise, but its fit leaves the stack.
+        # fastai sends no event when some of its callbacks raise, so we look whether its fit is still on the stack.
         if self._instruments.stacks.fit_has_ended() or self._is_abandoned():
             self.finish()
         return WATCH_EVERY_S
@@ -255,7 +257,7 @@ class Monitor:
             self.give_way()
 
     def give_way(self) -> None:
-        """Another fit is beginning."""
+        """End this fit, because another is beginning."""
         if self.in_case and not self.has_started:
             self.drop()
         else:
@@ -281,7 +283,7 @@ class Monitor:
             self._exchange.leave_after_failure()
 
     def _end_recording(self, error: BaseException | None) -> bool:
-        """False if another has, or if the fit is not this process's."""
+        """Return False if the recording has been ended already, or belongs to the process that forked this one."""
         if not self.is_in_this_process or not self._finishing.acquire(blocking=False):
             return False
         while self.cleanups:
@@ -302,7 +304,7 @@ class Monitor:
         finally:
             self._history.running = self.recording.in_doubt_from = None
             for ticker in self._tickers:
-                ticker.stop(1)
+                ticker.stop(STOP_PATIENCE_S)
 
     def _gather_and_save(self, error: BaseException | None) -> None:
         if self._exchange:

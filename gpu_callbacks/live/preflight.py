@@ -29,7 +29,7 @@ def fallback_message(fit: Fit) -> str | None:
 
 
 def _plainly_works(fit: Fit) -> bool:
-    """There is a GPU that this PyTorch can run on, and no model was seen on the CPU."""
+    """Whether there is a GPU that this PyTorch can run on, and no model was seen on the CPU."""
     cuda = fit.cuda
     if cuda is None or fit.device == "cpu" or not (cuda.device_count or cuda.other_gpu):
         return False
@@ -39,7 +39,7 @@ def _plainly_works(fit: Fit) -> bool:
 
 
 def warn(message: str, stream: TextIO | None = None) -> None:
-    """With a stream it is printed, since somebody else's script may have turned all warnings off."""
+    """Print it if there is a stream, since somebody else's script may have turned all warnings off."""
     if stream:
         say(f"GPUDiag: {message}", stream)
         return

@@ -10,6 +10,8 @@ from typing import NamedTuple, TextIO
 
 from gpu_callbacks.model.ids import FAMILIES, FINDING_IDS
 
+LONGEST_INTERVAL_S = 3600  # a larger number is probably milliseconds, given by mistake
+
 
 class Settings(NamedTuple):
     out: str | None
@@ -41,8 +43,8 @@ def checked(
     if interval is not None and (isinstance(interval, bool) or not isinstance(interval, Real)):
         raise TypeError(f"interval must be a number of seconds, not {interval!r}")
     seconds = None if interval is None else float(interval)
-    if seconds is not None and not 0 < seconds <= 3600:
-        raise ValueError(f"interval must be above 0 and at most 3600 seconds, not {interval!r}")
+    if seconds is not None and not 0 < seconds <= LONGEST_INTERVAL_S:
+        raise ValueError(f"interval must be above 0 and at most {LONGEST_INTERVAL_S} seconds, not {interval!r}")
     path = None if out is None else os.path.abspath(os.path.expanduser(os.fsdecode(out)))
     return Settings(path, str(on_cpu), bool(verbose), bool(log), _finding_names(ignore), seconds, light=bool(light))
 

@@ -1,5 +1,7 @@
 """Figures as people read them. A limit such as 9.95 is where rounding would add a digit."""
 
+MIB = 2**20  # bytes
+
 
 def duration(seconds: float) -> str:
     if 0 < seconds < 0.9995:

@@ -1,4 +1,4 @@
-"""Daemon threads that nothing waits on for long: a hung driver or disk must not hold up training or exit."""
+"""Run work on daemon threads, and wait for it only briefly: a hung driver or disk must not hold up training or exit."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 from gpu_callbacks.model.containment import contained
 
 T = TypeVar("T")
-BRIEFEST_WAIT_S = 0.00001
+BRIEFEST_WAIT_S = 0.00001  # shorter than any timer's tick, so that such a wait measures the tick
 
 
 class Call(Generic[T]):
@@ -47,7 +47,7 @@ class Call(Generic[T]):
 
 
 class Ticker:
-    """Call `tick` until stopped. Each call returns the seconds to the next."""
+    """Call `tick` on a thread of its own until stopped. `tick` returns the seconds to wait before the next call."""
 
     def __init__(self, part: str, faults: dict[str, str], tick: Callable[[], float]) -> None:
         self._running = threading.Lock()  # waiting on a bare lock takes half the CPU time of waiting on an Event
@@ -61,7 +61,7 @@ class Ticker:
                 pass
 
     def stop(self, timeout: float) -> bool:
-        """Whether the thread has ended."""
+        """Return whether the thread ended within `timeout`."""
         with suppress(RuntimeError):  # it has been stopped before
             self._running.release()
         if self._thread is threading.current_thread():

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-MOST_NODES = 5000  # of the graph behind a loss; an unrolled RNN has far more
-_ONCE = [()]
+MOST_NODES = 5000  # of the graph behind a loss: enough to find its weights, and a limit for an unrolled RNN
+_ONCE = [()]  # `starmap(function, _ONCE)` calls the function once, from C
 
 
 class Trained(NamedTuple):
@@ -25,7 +25,7 @@ class Trained(NamedTuple):
 
 
 def discover(tensors: Iterable[Any], search_heap: bool) -> Trained:
-    """Of several models that these tensors depend on, the one with the most weights among them.
+    """Find the model that these tensors depend on. If there are several, take the one with the most such weights.
 
     Without `search_heap`, only the device is found.
     """
@@ -55,10 +55,11 @@ def _weights_behind(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _instances_of(classes: tuple[type, ...]) -> list[Any]:
-    """Built from iterators written in C, so that no other thread runs while we hold the heap's objects.
+    """Every live instance of these classes.
 
-    A tuple that another thread is still filling must not have a second reference. Only types are asked, since
-    `isinstance` would wake lazy objects.
+    The search is built from iterators written in C, so that no other thread runs while we hold the heap's objects:
+    a thread that is still filling a tuple fails if the tuple has a second reference. It tests types, since
+    `isinstance` would make lazy objects load.
     """
     heap: list[Any] = []
     found: list[Any] = []

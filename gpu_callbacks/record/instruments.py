@@ -17,6 +17,7 @@ import torch
 from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.facts import Failure, Fit, Gpu, Site
 from gpu_callbacks.model.secrets import masked
+from gpu_callbacks.model.units import MIB
 from gpu_callbacks.record.background import Ticker
 from gpu_callbacks.record.card.reader import PATIENCE_S, GpuReader
 from gpu_callbacks.record.clock.gradients import GradientClock
@@ -31,8 +32,11 @@ from gpu_callbacks.record.stacks.tally import Tally, make_site
 from gpu_callbacks.record.stacks.training import StackSampler
 from gpu_callbacks.record.stacks.workers import WorkerSamplers
 
+# The time between samples of the GPU and the CPU. NVML has a new figure about every 0.2 s. Longer fits are sampled less
+# often, to cost less, but so that a sample still comes within `SETTLED_AFTER_S` of each step, with NVML's lag.
 SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.2, 0.7
-INTERVAL_PER_S = 1 / 25
+INTERVAL_PER_S = 1 / 25  # the interval grows with the fit, so that one of 5 s or more has at least 25 samples
+LONGEST_MESSAGE = 1000  # characters of an exception: enough for all the figures in PyTorch's out-of-memory error
 _KEPT_OVER_PASSES = ("batch_mib", "batch_dtype", "batch_pinned", "batch_gpu_mib", "shutdown_s", "queued_s")
 
 
@@ -46,7 +50,7 @@ class Instruments:
         user_file: str | None = None,
         stage: Callable[[], str] | None = None,
     ) -> None:
-        """`top` is the frame of the framework's fit. `stage` says whose workers are being started."""
+        """`top` is the frame of the framework's fit. `stage` tells which stage a starting worker loads for."""
         self.recording, self._fit, self._interval = recording, recording.fit, interval
         self.timer = timer = StepTimer(recording)
         self._tally, self._reader = Tally(), StackReader(name_callbacks(callbacks), user_file)
@@ -90,31 +94,29 @@ class Instruments:
         fit.device = f"cuda:{own}"
         self.timer.use_device(fit.device)
         self.stacks.use_gpu(fit.device)
-        # A rank of several on this machine leaves the other cards to the other ranks.
+        # Read the other cards too, unless other ranks on this machine do that.
         others = [other for other in range(torch.cuda.device_count()) if other != own and fit.local_ranks == 1]
         cards = [torch.cuda.get_device_properties(one) for one in (own, *others)]
-        fit.machine.gpus = [
-            Gpu(own, cards[0].name, cards[0].total_memory / 2**20, f"{cards[0].major}.{cards[0].minor}")
-        ]
-        gpus = GpuReader(fit, [str(card.uuid) for card in cards], lambda: self.timer.memory[1])
+        fit.machine.gpus = [Gpu(own, cards[0].name, cards[0].total_memory / MIB, f"{cards[0].major}.{cards[0].minor}")]
+        gpus = GpuReader(fit, [str(card.uuid) for card in cards], lambda: self.timer.memory.reserved)
         if not self.timer.counts["train"]:
-            gpus.measure_neighbours(torch.cuda.current_stream(own).query)
+            gpus.measure_other_processes(torch.cuda.current_stream(own).query)
         self._gpus = gpus
 
     def begin_pass(self, stage: str, epoch: int, source: Any, model: Any, in_doubt: bool = False) -> Pass:
-        """A pass that is in doubt adds nothing to the facts of a stage until it is settled."""
+        """`in_doubt`: the pass may be training or validation. It adds to neither's facts until `settle_pass`."""
         self.timer.pass_began(stage)
         current = Pass(stage, epoch, describe_loader(source), sizes=batch_sizes_of(source), in_doubt=in_doubt)
         current.first_row = self.recording.step_count
         if in_doubt:
-            self._datasets.look_at(IN_DOUBT, source)
+            self._datasets.examine(IN_DOUBT, source)
             self.recording.in_doubt_from = current.first_row
         else:
             self._note_facts(current, stage, source, model)
         return current
 
     def settle_pass(self, current: Pass, stage: str, epoch: int, source: Any, model: Any) -> None:
-        """Say what a pass is that has counted as validation so far."""
+        """Give a pass that was in doubt its stage."""
         first_batch = {name: getattr(current.loader, name) for name in _KEPT_OVER_PASSES}
         current.loader, current.sizes = replace(describe_loader(source), **first_batch), batch_sizes_of(source)
         self._note_facts(current, stage, source, model)
@@ -123,7 +125,7 @@ class Instruments:
         current.in_doubt, self.recording.in_doubt_from = False, None
 
     def _note_facts(self, current: Pass, stage: str, source: Any, model: Any) -> None:
-        self._datasets.look_at(stage, source)
+        self._datasets.examine(stage, source)
         if known := self._fit.loaders.get(stage):
             shutdown_s = known.shutdown_s + current.loader.shutdown_s
             current.loader = replace(current.loader, **{name: getattr(known, name) for name in _KEPT_OVER_PASSES})
@@ -131,7 +133,7 @@ class Instruments:
         elif self._workers and stage == "train":
             self._workers.adopt(running_workers(source))
             self._rows_before_training = current.first_row
-            if self._rows_before_training:  # they are a part of start-up
+            if self._rows_before_training:  # validation before the first training step is start-up
                 self._workers.forget_samples()
         self._fit.loaders = {**self._fit.loaders, stage: current.loader}
         if stage == "train":
@@ -153,10 +155,10 @@ class Instruments:
         for reading in readings or [{}]:
             self.recording.add_sample({"time_s": now, **host, **reading})
         interval = self._interval or min(LONGEST_INTERVAL_S, max(SHORTEST_INTERVAL_S, now * INTERVAL_PER_S))
-        return max(interval - (now - began), interval / 2)
+        return max(interval - (now - began), interval / 2)  # rest even after a slow sample
 
     def waiting_at(self) -> Site:
-        """Where the batch that the training thread waits for is held up."""
+        """The line on which the awaited batch is stuck, in a worker or in the training thread."""
         loader = self._fit.loaders.get(self.timer.stage)
         in_worker = self._workers.latest if self._workers and loader and loader.num_workers else None
         return make_site(self.timer.stage, "fetch", in_worker or self.stacks.place())
@@ -170,7 +172,8 @@ class Instruments:
         if "train" in fit.loaders:
             self.timer.other_threads.fill(fit.loaders["train"])
         fit.model.anomaly_mode = self.stacks.saw_anomaly_mode
-        # Autocast is thread-local and over before our hooks run, so any mention of it counts.
+        # We cannot ask whether autocast is on: it is thread-local, and has ended before our hooks run. So it counts as
+        # used if any of the user's files mentions it.
         mentions = ("autocast" in "".join(linecache.getlines(file)) for file in self._reader.user_files.copy())
         if self._reader.saw_autocast or any(mentions):
             fit.model.reduced_precision = True
@@ -191,16 +194,18 @@ class Instruments:
         on_training_thread = threading.current_thread() is self._thread
         if on_training_thread and error is None:
             with contained(self._fit.faults, "recording steps"):
-                self.timer.end_step()  # of an iterator that the program still holds
+                self.timer.end_step()  # a step stays open if the program left the loop and kept its iterator
         wall_s = round(self.recording.now(), 4)
         try:
             if on_training_thread and "CUDA error" not in str(error):
                 self.timer.read_gpu(last=True)
             if error is not None:
-                allocated, reserved = (None if isnan(mib) else round(mib, 1) for mib in self.timer.memory[:2])
-                message = masked(" ".join(str(error).split()))[:1000]
+                held_mib = self.timer.memory.allocated, self.timer.memory.reserved
+                allocated, reserved = (None if isnan(mib) else round(mib, 1) for mib in held_mib)
+                message = masked(" ".join(str(error).split()))[:LONGEST_MESSAGE]
                 self._fit.failure = Failure(type(error).__name__, message, self.timer.stage, allocated, reserved)
-            if self._tickers and all([ticker.stop(2 * PATIENCE_S) for ticker in self._tickers]):  # noqa: C419
+            stopped = [ticker.stop(2 * PATIENCE_S) for ticker in self._tickers]  # a sample may be waiting for NVML
+            if stopped and all(stopped):
                 with contained(self._fit.faults, "sampling"):
                     self._sample(fresh_processes=True)
             return replace(self.facts(), wall_s=wall_s, finished=True)

@@ -1,4 +1,4 @@
-"""Describe the machine, and find out how far CUDA gets on it."""
+"""Describe the machine, and find out whether CUDA starts on it, or where it fails."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from gpu_callbacks.record.background import Call
 from gpu_callbacks.record.card.nvml import Nvml
 from gpu_callbacks.record.host.resources import Cores, free_ram_mib, free_shared_memory_mib
 
-PROBE_TIMEOUT_S = 5.0
+PROBE_TIMEOUT_S = 5.0  # a driver that has to wake its cards takes seconds to answer, and a hung one never does
+_NVIDIA_VENDOR_ID, _DISPLAY_CLASS = "0x10de", "0x03"  # as the PCI bus gives them
 _SERVICES = {  # Kaggle's image is built on Colab's, so it comes first
     "Kaggle": ("KAGGLE_KERNEL_RUN_TYPE",),
     "Colab": ("COLAB_RELEASE_TAG", "COLAB_GPU"),
@@ -94,7 +95,8 @@ def has_nvidia_card(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
     """The PCI bus shows a card that has no driver, also inside a container."""
     try:
         return any(
-            vendor.read_text().strip() == "0x10de" and vendor.with_name("class").read_text().startswith("0x03")
+            vendor.read_text().strip() == _NVIDIA_VENDOR_ID
+            and vendor.with_name("class").read_text().startswith(_DISPLAY_CLASS)
             for vendor in devices.glob("*/vendor")
         )
     except OSError:
@@ -102,7 +104,7 @@ def has_nvidia_card(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
 
 
 def _installed_companions(imported: dict[str, str]) -> dict[str, str]:
-    """Another build of torch breaks these, whether or not the program has imported them yet."""
+    """The versions of the packages that installing another torch would break, imported or not."""
     versions = {}
     for name in (*RELEASED_WITH_TORCH, *BUILT_FOR_ONE_TORCH):
         with suppress(metadata.PackageNotFoundError):
@@ -140,7 +142,7 @@ def _ask_torch(cuda: Cuda, device: str | None) -> None:
 
 
 def _count_in_child(torch_cuda: str) -> int:
-    """Starting CUDA here would break a later fork, as `ddp_notebook` makes. So a child finds out that it works."""
+    """Count the usable GPUs in a child process. Starting CUDA in this one would break `ddp_notebook`'s later fork."""
     if getattr(sys, "frozen", False):
         return 0
     try:

@@ -16,8 +16,12 @@ from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.record.background import Call
 from gpu_callbacks.record.recording import Recording
 
-PATIENCE_S, PATIENCE_AFTER_FAILURE_S = 15.0, 2.0
-STEPS_OF_ALL_RANKS = 1_000_000  # beyond its share of these, a rank sends only its latest steps
+PATIENCE_S = 15.0  # for the other ranks' records: ranks end a fit together, unless one is still saving or has died
+PATIENCE_AFTER_FAILURE_S = 2.0  # the others are then probably stuck in a collective, and the user waits for the error
+REPORT_PATIENCE_S = 2 * PATIENCE_AFTER_FAILURE_S  # rank 0 first waits for the records, and then saves and reports
+POLL_EVERY_S = 0.02  # too short to notice at the end of a fit, and long enough to spare the store
+LINGER_S = 0.2  # the store may end with rank 0, which therefore gives the others this long to read its last message
+STEPS_OF_ALL_RANKS = 1_000_000  # 145 MB on rank 0. A rank with more than its share sends only its latest steps
 PIECE_BYTES = 2**22  # a store refuses values above 8 MiB
 _fits = itertools.count()
 
@@ -44,29 +48,30 @@ class Exchange:
     def finish(self, recording: Recording, failed: bool) -> None:
         patience = PATIENCE_AFTER_FAILURE_S if failed else PATIENCE_S
         call = Call(lambda: self._send(recording) if self._fit.rank else self._gather(recording, patience))
-        call.done(2 * patience)
+        call.done(2 * patience)  # as long again for the transfer itself
         try:
             call.result()
-        except RuntimeError as error:  # the store's host has gone, which is no fault of ours
-            self._fit.faults["ranks"] = f"the process group's store did not answer: {str(error).splitlines()[0]}"
+        except RuntimeError as error:  # the process that held the store has ended, which is no fault of ours
+            self._fit.faults["ranks"] = f"the ranks could not exchange their records: {str(error).splitlines()[0]}"
 
     def leave_after_failure(self) -> None:
         """A launcher ends every rank once one has gone, so the others let rank 0 save and report first."""
 
         def leave() -> None:
-            key, deadline = f"{self._prefix}/reported", time.monotonic() + 2 * PATIENCE_AFTER_FAILURE_S
+            key, deadline = f"{self._prefix}/reported", time.monotonic() + REPORT_PATIENCE_S
             if self._fit.rank == 0:
                 self._store.set(key, "")
-                time.sleep(0.2)  # the store may go with us, so the others need time to see it
+                time.sleep(LINGER_S)
             while not self._store.check([key]) and time.monotonic() < deadline:
-                time.sleep(0.05)
+                time.sleep(POLL_EVERY_S)
 
         with suppress(RuntimeError):  # from Lightning's handler of the launcher's signal, once another rank has left
-            Call(leave).done(2 * PATIENCE_AFTER_FAILURE_S)
+            Call(leave).done(REPORT_PATIENCE_S)
 
     def _send(self, recording: Recording) -> None:
         key = f"{self._prefix}/{self._fit.rank}"
-        payload = zlib.compress(pickle.dumps(recording.latest(STEPS_OF_ALL_RANKS // self._fit.world_size)), 1)
+        latest = recording.latest(STEPS_OF_ALL_RANKS // self._fit.world_size)
+        payload = zlib.compress(pickle.dumps(latest), zlib.Z_BEST_SPEED)
         starts = range(0, len(payload), PIECE_BYTES)
         for piece, start in enumerate(starts):
             self._store.set(f"{key}/{piece}", payload[start : start + PIECE_BYTES])
@@ -75,7 +80,7 @@ class Exchange:
 
     def _gather(self, recording: Recording, patience: float) -> None:
         keys = [f"{self._prefix}/{rank}" for rank in range(1, self._fit.world_size)]
-        awaited = {key for key in keys if self._store.check([f"{key}/joined"])}  # the others run without us
+        awaited = {key for key in keys if self._store.check([f"{key}/joined"])}  # the rest have no callback
         deadline, found = time.monotonic() + patience, []
         while True:
             for key in [key for key in awaited if self._store.check([f"{key}/pieces"])]:
@@ -84,7 +89,7 @@ class Exchange:
                 recording.other_ranks = sorted(found, key=lambda other: other.fit.rank)
             if not awaited or time.monotonic() > deadline:
                 return
-            time.sleep(0.02)
+            time.sleep(POLL_EVERY_S)
 
     def _take(self, key: str) -> Recording:
         pieces = [f"{key}/{piece}" for piece in range(int(self._store.get(f"{key}/pieces")))]

@@ -28,10 +28,14 @@ SAMPLE_FIELDS = (
     *("time_s", "gpu", "gpu_util_pct", "mem_used_mib", "mem_total_mib", "power_w", "temperature_c", "clock_mhz"),
     *("throttle_bits", "other_processes", "other_mem_mib", "cpu_pct", "loader_cpu_pct", "loader_runqueue_pct"),
 )
-GPU_TIMING = "step timing on the GPU"  # the part that has failed, if `gpu_times` has stopped growing
-SETTLED_AFTER_S = 1.0  # a step's row takes nothing from samples later than this, so it can be written for good
-MOST_ROWS_IN_DOUBT = 64  # steps without a backward pass that one after them can still turn into training
-OLDEST_SAMPLE_S = 60.0  # nor from samples that are this much older than the step
+GPU_FIELDS = ("gap_ms", "step_ms")
+GPU_TIMING = "step timing on the GPU"  # the key in `Fit.faults` that says why `gpu_times` has stopped growing
+SETTLED_AFTER_S = 1.0  # a step's row uses no sample taken later than this after it, so it can then be written for good
+SAMPLE_IN_FLIGHT_S = 0.1  # a margin for a sample that has its time, and that its thread has not stored yet
+OLDEST_SAMPLE_S = 60.0  # a row uses no sample taken this long before it, so that new rows need only the latest samples
+# Steps without a backward pass count as validation. A backward pass relabels up to this many as training, for a loop
+# that adds up several losses first. Rows that may still change cannot be saved, so there has to be a limit.
+MOST_ROWS_IN_DOUBT = 64
 
 
 def _columns(rows: array[float], fields: tuple[str, ...], start: int, stop: int | None) -> dict[str, Floats]:
@@ -47,7 +51,7 @@ class Recording:
     def __init__(self, fit: Fit) -> None:
         self.fit = fit
         self.step_rows = array("d")
-        self.gpu_times = array("d")  # the gap and the step, in ms, for the steps that the GPU has finished
+        self.gpu_times = array("d")  # only for the steps that the GPU has finished
         self.sample_rows = array("d")
         self.in_doubt_from: int | None = None  # the first row whose stage may still change
         self.other_ranks: list[Recording] = []
@@ -72,18 +76,18 @@ class Recording:
 
     def settled_steps(self) -> int:
         """How many step rows will not change any more."""
-        limit = self.now() - SETTLED_AFTER_S - 0.1
+        limit = self.now() - SETTLED_AFTER_S - SAMPLE_IN_FLIGHT_S
         old = bisect_left(range(self.step_count), limit, key=lambda row: self.cell(row, "time_s"))
         if (first := self.in_doubt_from) is not None and self.step_count - first <= MOST_ROWS_IN_DOUBT:
             old = min(old, first)
         timed_on_gpu = self.fit.on_cuda and GPU_TIMING not in self.fit.faults
-        return min(old, len(self.gpu_times) // 2) if timed_on_gpu else old
+        return min(old, len(self.gpu_times) // len(GPU_FIELDS)) if timed_on_gpu else old
 
     def validation_rows(self, first: int) -> list[int]:
         return [row for row in range(first, self.step_count) if self.cell(row, "valid")]
 
     def longest_pause_s(self) -> float:
-        """Between two steps, once training has begun."""
+        """The longest time between two steps that was no fetch, once training has begun."""
         columns = _columns(self.step_rows, STEP_FIELDS, 0, None)
         first_to_train = int(np.argmin(columns["valid"])) if self.step_count else 0
         return float(columns["other_s"][first_to_train + 1 :].max(initial=0.0))
@@ -95,7 +99,8 @@ class Recording:
     def latest(self, steps: int) -> Recording:
         """A copy cut to its last steps."""
         cut, first = copy.copy(self), max(0, self.step_count - steps)
-        cut.step_rows, cut.gpu_times = self.step_rows[first * len(STEP_FIELDS) :], self.gpu_times[first * 2 :]
+        cut.step_rows = self.step_rows[first * len(STEP_FIELDS) :]
+        cut.gpu_times = self.gpu_times[first * len(GPU_FIELDS) :]
         if first:
             began_s = cut.step_rows[STEP_FIELDS.index("time_s")]
             cut.sample_rows = self.sample_rows[self.sample_at(began_s) * len(SAMPLE_FIELDS) :]
@@ -106,12 +111,12 @@ class Recording:
         return bisect_left(range(self.sample_count), seconds, key=lambda row: self.sample_rows[row * width])
 
     def own_samples(self, since_s: float = -inf) -> dict[str, Floats]:
-        """Those of the training device."""
+        """The samples of the training device."""
         samples = _columns(self.sample_rows, SAMPLE_FIELDS, self.sample_at(since_s), None)
         own = np.isnan(samples["gpu"]) | (samples["gpu"] == self.fit.gpu)
         return {name: values[own] for name, values in samples.items()}
 
-    # The tables. Only these import pandas, so that a fit need not wait for it to start.
+    # Only the methods below import pandas, so that a fit can start without waiting for that import.
 
     def data(self) -> RunData:
         from gpu_callbacks.model.tables import RunData
@@ -140,6 +145,6 @@ class Recording:
 
         raw = _columns(self.step_rows, STEP_FIELDS, start, stop)
         count = len(raw["time_s"])
-        on_gpu = _columns(self.gpu_times, ("gap_ms", "step_ms"), start, start + count)
+        on_gpu = _columns(self.gpu_times, GPU_FIELDS, start, start + count)
         began_s = raw["time_s"][0] - raw["fetch_s"][0] - raw["host_s"][0] - raw["other_s"][0] if count else inf
         return step_arrays(self.fit, raw, on_gpu, self.own_samples(began_s - OLDEST_SAMPLE_S), SETTLED_AFTER_S)

@@ -24,7 +24,7 @@ def sample_arrays(fit: Fit, raw: Columns) -> Arrays:
 
 
 def step_arrays(fit: Fit, raw: Columns, on_gpu: Columns, samples: Columns, reach_s: float) -> Arrays:
-    """`on_gpu` lacks the steps that the GPU has not finished. A step takes no sample over `reach_s` after it."""
+    """`on_gpu` lacks the steps that the GPU has not finished. A step uses no sample taken over `reach_s` after it."""
     if not (count := len(raw["time_s"])):
         return _arrays(STEP_COLUMNS, dict.fromkeys(STEP_COLUMNS), 0)
     gap_ms, step_ms = (np.append(times, np.full(count - len(times), nan)) for times in on_gpu.values())
@@ -63,7 +63,7 @@ def _share_of_fetch(raw: Columns, name: str) -> Floats:
 
 
 def _sampled(raw: Columns, samples: Columns, reach_s: float) -> Columns:
-    """The samples' values over each step."""
+    """The mean of each sampled column over each step."""
     ends = raw["time_s"]
     begins = ends - raw["fetch_s"] - raw["host_s"] - raw["other_s"]
     found = {}
@@ -76,7 +76,7 @@ def _sampled(raw: Columns, samples: Columns, reach_s: float) -> Columns:
 
 
 def _arrays(kinds: dict[str, str], values: dict[str, Any], count: int) -> Arrays:
-    """A value that is no array holds for every row."""
+    """A value that is not an array is repeated for every row."""
     return {
         name: values[name] if isinstance(values[name], np.ndarray) else _repeated(values[name], kind, count)
         for name, kind in kinds.items()
@@ -84,7 +84,7 @@ def _arrays(kinds: dict[str, str], values: dict[str, Any], count: int) -> Arrays
 
 
 def as_frame(kinds: dict[str, str], arrays: Arrays) -> pd.DataFrame:
-    """What `table` would give. Each column gets its type in NumPy, which takes a tenth of the time."""
+    """The same as `model.tables.table` gives, in a tenth of the time, since NumPy converts the columns."""
     index = pd.RangeIndex(len(arrays["fit"]))
     columns: dict[str, Any] = {}
     for name, kind in kinds.items():

@@ -22,7 +22,11 @@ from gpu_callbacks.model.tables import Floats
 from gpu_callbacks.readers.traces.events import TORCH_LABELS, Events, Kind
 from gpu_callbacks.readers.traces.spans import Indexes
 
-OUTERMOST_KEPT, INNERMOST_KEPT = 6, 4  # library functions under the user's line
+# Of the library functions under the user's line, the outermost name the call and the innermost the work. Those between
+# are dropped, so that a deep stack stays small.
+OUTERMOST_KEPT, INNERMOST_KEPT = 6, 4
+MOST_DIGITS = 9  # of a line number: only a damaged trace has more
+MOST_FRAMES_KEPT = 4096  # more than the different functions of a training step
 # The profiler cuts site-packages off a path, so only its name shows that a package is installed.
 _LIBRARIES = frozenset(
     (
@@ -37,7 +41,7 @@ _LIBRARIES = frozenset(
         *("fsspec", "botocore", "boto3", "requests", "urllib3", "typing_extensions"),
     )
 )
-_FRAME = re.compile(r"(.+)\((\d{1,9})\): (.+)")
+_FRAME = re.compile(rf"(.+)\((\d{{1,{MOST_DIGITS}}})\): (.+)")
 _BUILT_IN = re.compile(r"<built-in (?:function (\w+)|method (\w+) of (\w+))")
 _QUALIFIED = {"sleep": "time.sleep", "collect": "gc.collect"}  # The profiler leaves out a built-in's module.
 
@@ -119,7 +123,7 @@ def _after_calling(place: Place, frame: str, called_from: str | None) -> Place:
     # A frame's own line is where its function begins. Only recent releases say from which line a call came.
     file, _, line = (called_from or "").rpartition(":")
     if lines and not below and file == lines[0].file and line.isdecimal():
-        lines = (lines[0]._replace(line=int(line[:9])), *lines[1:])
+        lines = (lines[0]._replace(line=int(line[:MOST_DIGITS])), *lines[1:])
     if built_in := _BUILT_IN.match(frame):
         return Place(lines, above, below, _built_in_call(*built_in.groups()))
     callee = _callee(frame)
@@ -134,7 +138,7 @@ def _built_in_call(function: str | None, method: str | None, owner: str | None) 
     return f"torch.{method}" if owner == "type" else f".{method}"
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(MOST_FRAMES_KEPT)
 def _callee(frame: str) -> UserLine | str | None:
     """The user's line, or a library function's full name. None for what is neither, or only passes a call on."""
     if frame.startswith("nn.Module: "):

@@ -9,17 +9,17 @@ from typing import Any
 import pynvml
 
 from gpu_callbacks.model.facts import Gpu
+from gpu_callbacks.model.units import MIB
 
-MIB = 2**20
 _START_ERRORS = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "absent",
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "no-driver",
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "mismatch",
 }
-# Renamed calls: an old driver has only the second, which NVIDIA will remove.
+# NVIDIA has renamed these calls. Old drivers have only the second name, and future ones only the first.
 _TEMPERATURE = ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature")
 _THROTTLE_REASONS = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
-# Some WSL2 drivers give a name that does not decode.
+# UnicodeDecodeError is among these because some WSL2 drivers give a card name that is not valid text.
 _REFUSALS = (pynvml.NVMLError, getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError), UnicodeDecodeError)
 
 
@@ -60,7 +60,8 @@ class Card:
             memory.total / MIB if memory else None,
             "{}.{}".format(*capability) if capability else None,
             _ask(pynvml.nvmlDeviceGetMaxClockInfo, self._handle, pynvml.NVML_CLOCK_SM),
-            # An idle card drops to the first generation, and a slot may have fewer lanes than its card.
+            # We take the highest generation, since an idle card drops to the first. We take the current lanes, since a
+            # slot may have fewer than its card.
             pcie_generation=_ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, self._handle),
             pcie_lanes=_ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, self._handle),
         )
@@ -82,7 +83,10 @@ class Card:
         return reading
 
     def processes(self) -> dict[int, float | None] | None:
-        """MiB by process id. Windows and WSL2 give no figure, and a container may give the host's ids."""
+        """The MiB that each process holds, by process id.
+
+        Windows and WSL2 give no MiB. In a container, the ids may be those that the processes have outside it.
+        """
         found = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, self._handle)
         if found is None:
             return None
@@ -95,13 +99,13 @@ class Card:
         return next((answer for answer in answers if answer is not None), None)
 
     def _memory(self) -> Any:
-        # The first version counts what the driver reserves as used, which nvidia-smi does not.
+        # Version 1 of this query counts the driver's reserved memory as used. Version 2 does not, like nvidia-smi.
         query = pynvml.nvmlDeviceGetMemoryInfo
         return _ask(query, self._handle, pynvml.nvmlMemory_v2) or _ask(query, self._handle)
 
 
 class Nvml:
-    """NVML counts its users, so closing this leaves the program's own use of it open."""
+    """A session with NVML. NVML counts its sessions, so closing this one leaves the program's own open."""
 
     def __init__(self) -> None:
         self.error: str | None = None
@@ -120,7 +124,7 @@ class Nvml:
         cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
         found = {
             "driver": _ask(pynvml.nvmlSystemGetDriverVersion),
-            "driver_cuda": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",
+            "driver_cuda": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",  # 12020 is 12.2
         }
         return {name: version for name, version in found.items() if version}
 
@@ -130,7 +134,7 @@ class Nvml:
         return [Card(handle, index) for index, handle in enumerate(handles) if handle]
 
     def card(self, uuid: str) -> Card | None:
-        """By torch's UUID, since CUDA's order of devices is not NVML's."""
+        """Find a card by the UUID that torch gives, since CUDA and NVML number the cards differently."""
         handle = None if self.error else _ask(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}")
         index = _ask(pynvml.nvmlDeviceGetIndex, handle) if handle else None
         return None if index is None else Card(handle, index)

@@ -1,4 +1,4 @@
-"""Step times on the GPU's own clock, and allocator memory. Training thread only, and never a synchronisation."""
+"""Step times on the GPU's own clock, and the allocator's memory. This runs on the training thread, and never waits."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import torch
 
 from gpu_callbacks.model.facts import Fit
+from gpu_callbacks.model.units import MIB
 
-MIB = 2**20
-MAX_PENDING = 4096  # steps that the host may run ahead before we stop marking them
+MAX_PENDING = 4096  # unfinished steps with events. CUDA queues about 1,024 kernels, so only a stuck GPU gets here
 SHORT_STEP_S = 0.004  # two events and their reading would be 1% of a step this long
-MOST_SKIPPED = 15  # in a row, of the steps that are shorter
+MOST_SKIPPED = 15  # short steps in a row without events, so the GPU's clock is still read about every 64 ms
 
 
 class HostTimes(NamedTuple):
-    """A step on the host's clock."""
+    """A step on the CPU's clock."""
 
     gap_ms: float  # from the end of the step before
     step_ms: float
@@ -38,7 +38,7 @@ class GpuClock:
     """A CUDA event at each end of a step, read once the GPU has passed it.
 
     Events would be much of the cost of a very short step. So while steps are short and the GPU keeps up with them,
-    most get none, and share the time between the events on either side of them.
+    most get none. The time between the events on either side is then divided among them.
     """
 
     def __init__(self, device: str, times: array[float]) -> None:
@@ -61,7 +61,7 @@ class GpuClock:
         return event
 
     def step_began(self, is_short: bool) -> bool:
-        """Whether this step gets events."""
+        """Return whether this step gets events."""
         self._skipping = is_short and self._keeps_up and len(self._skipped) < MOST_SKIPPED
         self._start = None if self._skipping else self._mark()
         return not self._skipping
@@ -107,11 +107,12 @@ def share_out(between_ms: float, skipped: list[HostTimes], timed: HostTimes, tim
     """The gap and the length of each skipped step, and then of the timed one, on the GPU's clock.
 
     `between_ms` ran from the last event before the skipped steps to the start of the timed one, which then took
-    `timed_ms`. The result adds up to those two.
+    `timed_ms`. The result adds up to those two. For example, if one step of 2 ms was skipped, each gap was 1 ms on the
+    CPU's clock, and `between_ms` is 5, then the extra 1 ms goes to the skipped step: [1, 3, 1, timed_ms].
     """
     if not skipped:
         return [between_ms, timed_ms]
-    # The GPU worked on after the host had finished the timed step. We take it that it did so after each.
+    # The GPU kept working for this long after Python had finished the timed step. Assume the same of each skipped one.
     overhang_ms = timed_ms - timed.step_ms if timed_ms > timed.step_ms else 0.0
     gaps = [max(0.0, host.gap_ms - overhang_ms) for host in (*skipped, timed)]
     steps = [host.step_ms + overhang_ms for host in skipped]
@@ -128,9 +129,9 @@ class Memory(NamedTuple):
 
     allocated: float = nan
     reserved: float = nan
-    peak: float = nan  # of allocated, since the user last reset it
+    peak: float = nan  # the most that was allocated since the user last reset the peak
     ever_allocated: float = nan
-    ever_released: float = nan  # from the cache to the driver
+    ever_released: float = nan  # given back to the driver
 
 
 def allocator_mib(device: str) -> Memory:
@@ -172,7 +173,11 @@ class Peaks:
 
 
 def _highest_between(before: Memory, now: Memory, steps: int) -> float:
-    """A new peak is exact. Under an older one, a step held no more than it allocated, nor more than was reserved."""
+    """The most memory that a step between two readings can have held.
+
+    If PyTorch's peak has risen, that is the answer. Otherwise a step held at most what was there before plus all that
+    it allocated, and at most what was reserved.
+    """
     if now.peak > before.peak:
         return now.peak
     allocated_in_a_step = (now.ever_allocated - before.ever_allocated) / steps

@@ -12,11 +12,12 @@ from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.facts import Fit
 
 PART = "timing the gradients"
-FEWEST_STEPS, MOST_STEPS = 3, 1000
+FEWEST_STEPS = 3  # so that the slow first step cannot be the median
+MOST_STEPS = 1000  # only the latest are kept, so that our memory does not grow with the fit
 
 
 class GradientClock:
-    """A CUDA event at a step's start, and one at the gradient of the model's first parameter, which comes last.
+    """A CUDA event at a step's start, and one at the first parameter's gradient, which is computed last.
 
     One step is timed at a time, and the next only once the GPU has passed it. Nothing synchronises.
     """

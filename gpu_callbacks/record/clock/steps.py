@@ -15,13 +15,13 @@ from gpu_callbacks.record.data.batches import BatchSizes, describe_batch
 from gpu_callbacks.record.data.padding import PaddingSampler
 from gpu_callbacks.record.host.schedstat import RunQueue
 from gpu_callbacks.record.host.threads import OtherThreads
-from gpu_callbacks.record.recording import GPU_TIMING, MOST_ROWS_IN_DOUBT, Recording
+from gpu_callbacks.record.recording import GPU_FIELDS, GPU_TIMING, MOST_ROWS_IN_DOUBT, Recording
 
-# Between readings of memory and of finished events. They cost more than all else here, so they grow rarer while the
-# allocated memory stays the same.
+# The time between readings of memory and of finished events. A reading costs about 20 µs, more than all else here, so
+# the period doubles while the allocated memory stays the same. The longest still gives four readings a second.
 SHORTEST_READ_PERIOD_S, LONGEST_READ_PERIOD_S = 0.02, 0.25
-SHORT_FETCH_S = 0.001  # after a fetch this short, the run queue and other threads are not worth reading
-STEPS_IN_MEAN = 8
+SHORT_FETCH_S = 0.001  # after a fetch this short, reading why it waited would cost more than it tells
+STEPS_IN_MEAN = 8  # the running mean of step times follows a change within a few steps, but not one slow step
 
 
 @dataclass(slots=True)
@@ -56,7 +56,7 @@ class StepTimer:
         self.other_threads = OtherThreads()
         self.padding = PaddingSampler(self._fit)
         self.counts = {"train": 0, "valid": 0}
-        self.step_s = 0.0  # a running mean
+        self.step_s = 0.0  # a running mean of the time from one step's end to the next
         self.memory = Memory()
         self._peaks = Peaks(self._fit, self.memory, steps=0)
         self.fetching_since: float | None = None
@@ -65,7 +65,7 @@ class StepTimer:
 
     def use_device(self, device: str) -> None:
         if device.startswith("cuda"):
-            self._recording.gpu_times.extend([nan] * 2 * self._recording.step_count)
+            self._recording.gpu_times.extend([nan] * len(GPU_FIELDS) * self._recording.step_count)
             self._clock = GpuClock(device, self._recording.gpu_times)
         self.memory = allocator_mib(device)
         self._peaks = Peaks(self._fit, self.memory, self._recording.step_count)
@@ -150,9 +150,9 @@ class StepTimer:
             except Exception as error:
                 self._drop_clock(error)
         if self._has_events and (now - self._read_at > self._read_period_s or not current.batch):
-            allocated_mib = self.memory[0]
+            allocated_mib = self.memory.allocated
             self.read_gpu()
-            period_s = 2 * self._read_period_s if self.memory[0] == allocated_mib else SHORTEST_READ_PERIOD_S
+            period_s = 2 * self._read_period_s if self.memory.allocated == allocated_mib else SHORTEST_READ_PERIOD_S
             self._read_at, self._read_period_s = now, min(period_s, LONGEST_READ_PERIOD_S)
         stage, workers = current.stage, current.loader.num_workers
         if workers and self.counts[stage] and not isnan(self._fetch_queued_s):
@@ -172,8 +172,8 @@ class StepTimer:
                 nan if workers is None else workers,
                 self._fetch_cpu_s,
                 self._fetch_queued_s,
-                self.memory[0],
-                self.memory[1],
+                self.memory.allocated,
+                self.memory.reserved,
             )
         )
         self.step_s += (now - self._last_end - self.step_s) / STEPS_IN_MEAN
@@ -195,7 +195,7 @@ class StepTimer:
             self._forget_fetch()
 
     def turn_to_training(self, current: Pass, epoch: int) -> None:
-        """The pass has counted as validation so far."""
+        """Relabel a pass that has counted as validation so far, with the steps that it has recorded."""
         if self._recording.step_count - current.first_row <= MOST_ROWS_IN_DOUBT:
             for row in self._recording.validation_rows(current.first_row):
                 self._recording.correct(

@@ -11,11 +11,12 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from gpu_callbacks.model.facts import Loader
+from gpu_callbacks.model.units import MIB
 
-MIB = 2**20
-DEEPEST = 3  # levels of lists and dicts within a batch
-MOST_FIELDS = 16  # of each list or dict, in the search for the batch size
-MOST_TENSORS = 1024  # of each, in adding up the first batch's bytes
+# These limits keep the cost of reading a batch independent of what is in it.
+DEEPEST = 3  # levels of lists and dicts: enough for a tuple of dicts of lists
+MOST_FIELDS = 16  # of each list or dict, in the search for the batch size: a longer list holds samples
+MOST_TENSORS = 1024  # of each list or dict, in adding up the first batch's bytes: it may have a tensor for each sample
 MOST_ALIKE_FIELDS = 4  # a list of more tensors than this, all of one kind, holds samples and not fields
 
 
@@ -72,7 +73,7 @@ class BatchSizes:
         found = self._dimension
         if seen is None and (found := _agreed_dimension(batch)):
             seen = found.length_in(batch)
-        # A batch may be short, if it is a stream's last or samples were left out, but it cannot be long.
+        # A batch may be smaller than the loader's batch size, as a stream's last one is, but never larger.
         if seen is None or (self._usual and seen > self._usual):
             return None
         self._dimension = found
@@ -80,7 +81,7 @@ class BatchSizes:
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    """Of a tensor or an array. That of a list is its length, and that of packed sequences their number."""
+    """The shape of a tensor or an array. For a list it is the length, and for packed sequences their number."""
     if type(value) is torch.Tensor and not value.is_nested:
         return value.shape
     if isinstance(value, torch.Tensor):
@@ -94,7 +95,7 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 
 def _items(value: Any, most: int) -> list[tuple[Any, Any]]:
-    """The keys and values of a dict or a list. A long list of numbers or texts has none worth a look."""
+    """The keys and values of a dict or a list. A long list of numbers or texts gives none: it holds no tensor."""
     if isinstance(value, Mapping):
         return list(islice(value.items(), most))
     if not isinstance(value, list | tuple) or isinstance(value, PackedSequence):

@@ -18,8 +18,10 @@ from gpu_callbacks.record.data.image_headers import ImageClues, is_an_image_name
 from gpu_callbacks.record.data.objects import loaders_in
 from gpu_callbacks.record.data.reachable import Walk, fields_of, is_a
 
-MOST_DATASETS = 8  # of a stage, since a loop may build a new one for each pass
-IN_DOUBT = "in doubt"  # in place of the stage of a pass that has not shown it yet
+MOST_DATASETS = 8  # of a stage: a loop may build a new one for each pass, and examining each would add up
+MOST_WRAPPERS = 2  # between a reader and the object that has its file, as in an .npz file: NpzFile, then ZipFile
+LAST_STANDARD_STREAM = 2  # the descriptor of standard error
+IN_DOUBT = "in doubt"  # the stage of a pass that may still turn out to be training or validation
 PART = "looking at the dataset"
 _CUDA_DEVICE = re.compile(r"cuda(:\d*)?")
 # The steps of a fastai loader that its workers run. The copy to the GPU and `after_batch` are not among them.
@@ -47,17 +49,17 @@ class _Contents:
     holds_cuda: bool = False
     open_file: str | None = None
     image: Call[str | None] | None = None
-    moves_no_batch: bool = False  # so a batch that arrives on the GPU was made there
+    moves_no_batch: bool = False  # the loader copies nothing to the GPU, so a batch on the GPU was made there
 
 
 class Datasets:
-    """Each is looked at before its first pass only. A file that it opens later, each worker would open for itself."""
+    """Examines each dataset once, before its first pass. A file that it opens later would not be shared by workers."""
 
     def __init__(self, faults: dict[str, str]) -> None:
         self._faults = faults
         self._contents: dict[str, dict[int, _Contents]] = {"train": {}, "valid": {}, IN_DOUBT: {}}
 
-    def look_at(self, stage: str, source: Any) -> None:
+    def examine(self, stage: str, source: Any) -> None:
         known = self._contents[stage]
         with contained(self._faults, PART):
             for loader in loaders_in(source):
@@ -107,7 +109,7 @@ def _names_cuda(value: Any) -> bool:
 
 
 def _open_file(value: Any) -> str | None:
-    """The name of its type, if forked workers would share its position."""
+    """The name of the value's type, if it is an open file or connection that forked workers would share."""
     if _is_a_read_file(value):
         return "file"
     for base in type(value).__mro__:
@@ -117,16 +119,16 @@ def _open_file(value: Any) -> str | None:
     return None
 
 
-def _reads_through_a_file(reader: Any, depth: int = 2) -> bool:
+def _reads_through_a_file(reader: Any, depth: int = MOST_WRAPPERS) -> bool:
     fields = fields_of(reader)
     inner = [fields[name] for name in _FILE_ATTRIBUTES if fields.get(name) is not None]
     return any(_is_a_read_file(one) or (depth > 0 and _reads_through_a_file(one, depth - 1)) for one in inner)
 
 
 def _is_a_read_file(value: Any) -> bool:
-    """Logs are only written, and the first three descriptors are the standard streams."""
+    """Whether it is a file that is open for reading. That leaves out logs and the standard streams."""
     if type(value) is io.TextIOWrapper:
         value = value.buffer
     if type(value) in (io.BufferedReader, io.BufferedRandom):
         value = value.raw
-    return type(value) is io.FileIO and not value.closed and value.readable() and value.fileno() > 2
+    return type(value) is io.FileIO and not value.closed and value.readable() and value.fileno() > LAST_STANDARD_STREAM

@@ -12,13 +12,13 @@ from itertools import islice
 from statistics import median_low
 from typing import Any
 
-# Pillow imports its readers on use, and a worker that is forked during another thread's import can hang.
+# Not Pillow: it imports its readers on use, and a worker that is forked during another thread's import can hang.
 import imagesize
 
-MOST_IMAGES = 5
-MOST_PLACES = 8  # names, and folders that they may be in
-HEADER_BYTES = 2**18  # a camera's notes and preview come before the size
-LONGEST_PATH = 1000
+MOST_IMAGES = 5  # enough for a median, and few enough for slow storage
+MOST_PLACES = 8  # file names, and as many folders: each name is tried in each folder
+HEADER_BYTES = 2**18  # a camera's metadata and preview come before the size, and may be this long
+LONGEST_PATH = 1000  # characters: a longer text is a sample, not a path
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff")
 _FORMATS = {b"\xff\xd8\xff": "JPEG", b"\x89PNG": "PNG", b"RIFF": "WebP", b"II*\0": "TIFF", b"MM\0*": "TIFF"}
 _PATHS = (pathlib.PosixPath, pathlib.WindowsPath)
@@ -34,11 +34,11 @@ def is_an_image_name(name: str) -> bool:
 
 @dataclass
 class ImageClues:
-    """Gathering them touches no disk, and `describe` does."""
+    """What may lead to a dataset's images. `add` never touches the disk, and `describe` does."""
 
     headers: list[bytes] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
-    folders: list[str] = field(default_factory=list)  # any other text may be one
+    folders: list[str] = field(default_factory=list)  # any text that is no image's name may be a folder
 
     def add(self, value: Any) -> None:
         if type(value) is io.BytesIO and not value.closed:

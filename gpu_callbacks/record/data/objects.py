@@ -16,7 +16,8 @@ from gpu_callbacks.model.facts import Loader, Model
 from gpu_callbacks.record.data.batches import BatchSizes
 from gpu_callbacks.record.stacks.bytecode import bytecode_of
 
-MOST_LOADERS = 8  # of a collection
+MOST_LOADERS = 8  # read from a list or dict, since a long one holds the batches themselves
+MOST_WRAPPERS = 5  # around a loader: enough for a collection of progress bars around a framework's own wrappers
 _PLAIN_SAMPLERS = (
     *(data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler),
     *(data.DistributedSampler, list, range),
@@ -24,7 +25,7 @@ _PLAIN_SAMPLERS = (
 
 
 def device_of(model: Any) -> str | None:
-    """An accelerator if any parameter is on one: a model may keep some on the CPU by design."""
+    """The model's device. It is a GPU if any parameter is on one, since a model may keep some on the CPU by design."""
     devices = [parameter.device for parameter in _parameters(model) if parameter.device.type != "meta"]
     return next((str(device) for device in devices if device.type != "cpu"), "cpu" if devices else None)
 
@@ -62,9 +63,9 @@ def _uses_tf32() -> bool:
     return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
 
 
-def loaders_in(source: Any, depth: int = 5) -> list[Any]:
+def loaders_in(source: Any, depth: int = MOST_WRAPPERS) -> list[Any]:
     """The loaders in whatever a framework iterates: one, a wrapper of one, or a collection."""
-    if not depth:  # a list may also hold the batches themselves
+    if not depth:
         return []
     if isinstance(source, Mapping | list | tuple):
         items = islice(source.values(), MOST_LOADERS) if isinstance(source, Mapping) else source[:MOST_LOADERS]
@@ -77,7 +78,7 @@ def loaders_in(source: Any, depth: int = 5) -> list[Any]:
 
 
 def describe_loader(source: Any) -> Loader:
-    """Of several loaders, the one with the fewest workers."""
+    """If there are several loaders, describe the one with the fewest workers."""
     found = [_torch_loader(one) if isinstance(one, DataLoader) else _fastai_loader(one) for one in loaders_in(source)]
     loader = min(found, key=lambda loader: loader.num_workers or 0, default=Loader())
     if "_non_blocking" in (fields := getattr(source, "__dict__", {})) and fields.get("device"):  # accelerate's
@@ -99,7 +100,7 @@ def _torch_loader(loader: DataLoader[Any]) -> Loader:
 
 
 def _samples_per_batch(loader: DataLoader[Any]) -> int | None:
-    """On this rank. With `batch_size=None`, a `BatchSampler` may be given as the sampler."""
+    """The batch size on this rank. With `batch_size=None`, a `BatchSampler` may be given as the sampler."""
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     while not hasattr(sampler, "batch_size") and hasattr(sampler, "batch_sampler"):  # accelerate wraps samplers
         sampler = sampler.batch_sampler
@@ -141,7 +142,7 @@ def running_workers(source: Any) -> list[int]:
 
 
 def batch_sizes_of(source: Any) -> BatchSizes:
-    """With what the loaders say of their own batches."""
+    """A reader of batch sizes that starts from what the loaders say of their batches."""
     loaders = loaders_in(source)
     sizes = {_samples_per_batch(one) if isinstance(one, DataLoader) else one.bs for one in loaders}
     size = sizes.pop() if len(sizes) == 1 else None
@@ -149,9 +150,10 @@ def batch_sizes_of(source: Any) -> BatchSizes:
 
 
 def _samples_per_pass(loader: Any) -> int | None:
-    """Only with torch's own batching, whose every batch but the last is full, and with torch's own samplers.
+    """How many samples a pass gives, where the loader uses torch's own batching and one of torch's own samplers.
 
-    Another sampler may draw random numbers to find its length, so asking it would change the order of the data.
+    Only then is every batch but the last known to be full. And another sampler may draw random numbers to find its
+    length, so asking it would change the order of the data.
     """
     batches = loader.batch_sampler if isinstance(loader, DataLoader) else None
     if type(batches) is not BatchSampler or type(sampler := cast(Any, batches.sampler)) not in _PLAIN_SAMPLERS:

@@ -17,9 +17,9 @@ from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.facts import Fit, Padding
 from gpu_callbacks.record.data.batches import tensors_in
 
-FIRST_BATCHES = 4  # are all read, so that a short fit has a sample
-REST_PER_READING = 1000  # after those, reading takes one part in this many of the time
-MOST_TENSORS = 16  # of a batch
+FIRST_BATCHES = 4  # each of these is read, so that even a short fit has a figure
+REST_PER_READING = 1000  # after those, a pause of this many times its own length follows each reading: a cost of 0.1%
+MOST_TENSORS = 16  # of a batch: a batch of text has fewer fields than this
 MOST_MATRICES = 5  # ids, token types, a mask, labels and a mask for the loss
 _TOKEN_TYPES = (torch.int64, torch.int32)
 _MASK_TYPES = (*_TOKEN_TYPES, torch.bool, torch.uint8, torch.float32)
@@ -30,11 +30,11 @@ class _Copy(NamedTuple):
 
     tensors: list[torch.Tensor]
     arrived: Any  # a CUDA event
-    stands_for: int
+    stands_for: int  # batches
 
 
 class PaddingSampler:
-    """Training thread only."""
+    """Use it on the training thread only."""
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
@@ -56,7 +56,7 @@ class PaddingSampler:
         self._batches_since += 1
         if (began := perf_counter()) < self._due:
             return
-        self._due = inf  # It stays so after a failure, and for batches that hold no text.
+        self._due = inf  # no further batch is read if this one fails or holds no text
         with contained(self._fit.faults, "measuring padding"):
             if tensors := _tokens_and_masks(batch):
                 self._read(tensors)
@@ -74,7 +74,7 @@ class PaddingSampler:
                 self._copy = _Copy(copies, torch.cuda.current_stream(device).record_event(), self._take_count())
 
     def _take_count(self) -> int:
-        """A reading stands for the batches since the last one, as slow batches would otherwise count for more."""
+        """A reading counts for all batches since the last one. Otherwise slow ones would weigh more than fast ones."""
         count, self._batches_since = self._batches_since, 0
         self._readings += 1
         return count
@@ -104,8 +104,8 @@ class PaddingSampler:
 def _tokens_and_masks(batch: Any) -> list[torch.Tensor]:
     """The first matrix of integers, and those of its shape, among which may be token ids and their mask.
 
-    It is empty if the batch has a larger input: beside images or sound, text is little of the work, and such models
-    often need one length.
+    The list is empty if the batch has a larger input. Beside images or sound, text is little of the work, and such
+    models often need texts of a fixed length.
     """
     with torch._C.DisableTorchFunctionSubclass():
         tensors = [one for one in islice(tensors_in(batch), MOST_TENSORS) if _can_be_read(one)]
@@ -126,14 +126,14 @@ def _is_like(tensor: torch.Tensor, first: torch.Tensor) -> bool:
 
 
 def _lengths(matrices: list[NDArray[Any]]) -> NDArray[Any] | None:
-    """The number of real tokens in each row, or None if no mask says. Values tell what is what, and names need not."""
+    """The number of real tokens in each row, or None if no mask says. A mask is known by its values, not its name."""
     masks = [one for one in matrices if ((one == 0) | (one == 1)).all()]
     # Labels are negative where the loss ignores them.
     tokens = next((one for one in matrices if one.dtype.kind == "i" and one.min() >= 0 and one.max() > 1), None)
     if tokens is None:
         return None
     fitting = [real.sum(axis=1) for real in _both_readings(masks) if _marks_padding(real, tokens)]
-    # Token types that are all zero also fit, as a mask that hides nothing.
+    # Token types that are all zero look like a mask that hides nothing, so take the mask that hides the most.
     return min(fitting, key=np.sum, default=None)
 
 

@@ -28,9 +28,10 @@ import torch
 
 from gpu_callbacks.model.packages import is_users_code, package_of
 
-MOST_OBJECTS = 1000  # the nearest ones
-MOST_ITEMS = 16  # of a container; the items of a longer one are taken to be alike, and a few stand for all
-MOST_FIELDS = 64  # of a dictionary with words for keys
+# The walk delays the first batch, so these limits keep it short however large the dataset is.
+MOST_OBJECTS = 1000  # the nearest ones are visited first, and a dataset's files and tensors are near
+MOST_ITEMS = 16  # of a container: the items of a longer one are taken to be alike
+MOST_FIELDS = 64  # of a dictionary, whose items may all differ, as settings do
 MOST_BYTECODE = 3000  # bytes in all, since decoding them is the slowest part
 _ENTRY_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__")
 _CALLED_BY_LIBRARIES = ("__next__", "forward", "transform", "encodes")
@@ -56,7 +57,7 @@ def fields_of(value: Any) -> dict[str, Any]:
         space = vars(base)
         if type(space.get("__dict__")) in (GetSetDescriptorType, MemberDescriptorType):
             own = space["__dict__"].__get__(value)
-            if is_a(own, dict):  # a class has another kind
+            if is_a(own, dict):  # a class has a mappingproxy instead
                 fields.update(islice(dict.items(own), MOST_OBJECTS))
         if "__slots__" in space:
             for name, slot in space.items():
@@ -94,7 +95,7 @@ def _words_in(function: FunctionType) -> frozenset[str]:
 
 
 def _function_of(member: Any) -> FunctionType | None:
-    """Of a method, a property or a decorated one."""
+    """The plain function behind a method, a property or a decorated function."""
     if type(member) is property:
         member = member.fget
     elif type(member) in (staticmethod, classmethod):
@@ -131,7 +132,7 @@ class Walk:
         self._bytecode_left = MOST_BYTECODE
 
     def __iter__(self) -> Iterator[Reached]:
-        seen: dict[tuple[int, bool], Any] = {}  # the values are kept so that their ids stay their own
+        seen: dict[tuple[int, bool], Any] = {}  # the values are kept alive, so that no other object gets their ids
         while self._waiting and len(seen) < MOST_OBJECTS:
             reached = self._waiting.popleft()
             key = id(reached.value), reached.is_used
@@ -173,7 +174,7 @@ class Walk:
         elif is_a(value, tuple):
             items = _some_items(tuple, value)
         elif type(value) is deque:
-            items = list(islice(value, 3))
+            items = _some_items(deque, value)
         elif type(value) is partial:
             items = [value.func, *value.args, *value.keywords.values()]
         elif type(value) is np.ndarray and value.dtype.kind in "OU":
@@ -203,7 +204,7 @@ class Walk:
                 yield from (one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL")
 
     def _in_object(self, reached: Reached, bound_method: Any = None) -> list[Reached]:
-        """All that a dataset or a transform holds. Of anything else, such as a trainer, only what the code names."""
+        """Everything that a dataset or a transform holds. Of other objects, such as a trainer, what the code names."""
         value, is_used, words = reached
         spaces = [vars(base) for base in type(value).__mro__[:-1]]
         is_entered = any(name in space for space in spaces for name in _ENTRY_METHODS) and not bound_method
@@ -241,5 +242,5 @@ def _users_methods(spaces: list[Any], names: frozenset[str], bound_method: Any) 
 
 
 def _is_a_part(item: Any) -> bool:
-    """A transform or an inner dataset, which the code of a library's base class may use."""
+    """Whether it is a transform or an inner dataset, which a library's base class may use without our seeing it."""
     return callable(item) or is_a(item, torch.utils.data.Dataset)

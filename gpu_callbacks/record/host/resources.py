@@ -10,6 +10,9 @@ from pathlib import Path
 
 import psutil
 
+from gpu_callbacks.model.units import MIB
+
+SHORTEST_READING_S = 0.05  # Linux counts CPU time in ticks of 10 ms, so a share of less than five would be noise
 CGROUP, OWN_CGROUPS, CPUS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"), Path("/sys/devices/system/cpu")
 
 
@@ -28,7 +31,7 @@ def _cgroups(controller: str = "") -> list[Path]:
 
 
 def _cpu_quota(root: Path) -> tuple[float, Path] | None:
-    """The tightest quota in cores, and the file that counts its use."""
+    """The tightest CPU quota of any cgroup, in cores, and the file that counts that cgroup's CPU time."""
     limits = [(_words(root / group / "cpu.max"), root / group / "cpu.stat") for group in _cgroups()]
     for group in _cgroups("cpu"):
         words = _words(root / "cpu" / group / "cpu.cfs_quota_us") + _words(root / "cpu" / group / "cpu.cfs_period_us")
@@ -47,13 +50,13 @@ def free_ram_mib(root: Path = CGROUP) -> float:
         limit, stat = _words(file), _words(file.with_name("memory.stat"))
         if limit and limit[0].isdigit():
             free.append(int(limit[0]) - (int(stat[stat.index(in_use) + 1]) if in_use in stat else 0))
-    return round(float(min(free)) / 2**20)
+    return round(float(min(free)) / MIB)
 
 
 def free_shared_memory_mib(folder: str = "/dev/shm") -> float | None:
     """None on a system that has no such folder."""
     try:
-        return round(shutil.disk_usage(folder).free / 2**20)
+        return round(shutil.disk_usage(folder).free / MIB)
     except OSError:
         return None
 
@@ -75,10 +78,10 @@ class Cores:
         return None if "" in siblings else min(len(siblings), self.count)
 
     def busy_pct(self) -> float | None:
-        """Since the last answer. None if that is too recent: the kernel counts in hundredths of a second."""
+        """How busy the cores were since the last answer. None if that was too recent to tell."""
         now = self._busy_and_total()
         busy, total = now[0] - self._before[0], now[1] - self._before[1]
-        if total < 0.05 * self.count:
+        if total < SHORTEST_READING_S * self.count:
             return None
         self._before = now
         return min(100.0, max(0.0, 100 * busy / total))

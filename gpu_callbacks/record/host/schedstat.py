@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 from math import nan
 
+LONGEST_LINE = 64  # bytes: the file holds three numbers of up to 20 digits
+
 
 class RunQueue:
-    """Of the calling thread, unless a path under /proc is given. NaN where the system does not tell."""
+    """Reads the calling thread's time, unless `task` names a folder of /proc. NaN where the system does not tell."""
 
     def __init__(self, task: str = "thread-self") -> None:
         try:
@@ -19,7 +21,7 @@ class RunQueue:
         if self._file is None:
             return nan
         try:
-            return int(os.pread(self._file, 64, 0).split()[1]) / 1e9
+            return int(os.pread(self._file, LONGEST_LINE, 0).split()[1]) / 1e9
         except (OSError, IndexError):
             return nan
 

@@ -1,7 +1,7 @@
 """How much the program's other Python threads compute while the training thread fetches a batch.
 
-A thread that waits for the GIL is asleep, just like one that waits for a disk. What tells of it is that another
-thread computes meanwhile.
+A thread that waits for the GIL is asleep, just like one that waits for a disk. The only difference that we can see is
+that another thread computes meanwhile.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from contextlib import suppress
 from gpu_callbacks.model.facts import Loader
 from gpu_callbacks.model.packages import package_of
 
-MOST_NAMES = 100
-SMALLEST_PCT = 5
-ENOUGH_FETCHING_S = 0.1
+MOST_NAMES = 100  # a program may start a thread with a new name at each step, and our memory must not grow with that
+SMALLEST_PCT = 5  # loggers and progress bars compute less than this, and slow no fetch
+ENOUGH_FETCHING_S = 0.1  # ten ticks of a coarse CPU clock: a share of less would be noise
 # Our own threads, a DataLoader's, and those that Python did not start, such as autograd's.
 _NOT_THE_PROGRAMS = re.compile(r"^gpudiag|^QueueFeederThread|\(_serve\)$|_pin_memory_loop|^Dummy-")
 
@@ -52,7 +52,7 @@ class OtherThreads:
 
 
 def cpu_seconds(besides: int) -> dict[threading.Thread, float]:
-    """Of the program's threads, without the one whose `ident` is given."""
+    """The CPU time of each of the program's threads, except the one whose `ident` is given."""
     if sys.platform != "linux":
         return {}
     found = {}
@@ -65,11 +65,11 @@ def cpu_seconds(besides: int) -> dict[threading.Thread, float]:
 
 def _clock_of(native_id: int) -> int:
     """Linux's id for a thread's CPU clock. `pthread_getcpuclockid` gives the same, but may crash if the thread ends."""
-    return ~native_id << 3 | 6
+    return ~native_id << 3 | 6  # MAKE_THREAD_CPUCLOCK(id, CPUCLOCK_SCHED) in the kernel's headers
 
 
 def _name(thread: threading.Thread) -> str:
-    """Its class if it has one of its own. The threads of a pool get one name."""
+    """The name of the thread's class, if that is a subclass. Numbers are dropped, so a pool's threads share a name."""
     kind = type(thread)
     if kind is threading.Thread:
         return re.sub(r"[-_]\d+", "", thread.name)

@@ -27,6 +27,7 @@ _PREPARING = ("PRECALL", "PUSH_NULL", "KW_NAMES", "EXTENDED_ARG")
 _TESTS = ("POP_JUMP_FORWARD_IF", "TO_BOOL", "UNARY_NOT", *(("POP_JUMP_IF",) if sys.version_info >= (3, 12) else ()))
 _DTYPES = ("dtype", "float", "half", "double", "long", "int", "uint", "bfloat", "bool")
 MOVES = (".to", ".cuda")
+MOST_FUNCTIONS_KEPT = 512  # more than a training loop passes through, and a limit for code that is generated as it runs
 
 
 class _Loop(NamedTuple):
@@ -99,7 +100,7 @@ class Bytecode:
         return not any(one.opname.startswith("RETURN") for one in between)
 
     def _calls_its_items(self, index: int, offsets: range) -> bool:
-        """As `for layer in layers: x = layer(x)` does."""
+        """Whether the loop calls what it runs over, as `for layer in layers: x = layer(x)` does."""
         body = [(at, one) for at, one in enumerate(self._instructions) if one.offset in offsets]
         targets = takewhile(lambda one: one.opname.startswith(_ASSIGNING), self._instructions[index + 1 :])
         items = {one.argval for one in targets if one.opname.startswith("STORE")}
@@ -119,7 +120,7 @@ class Bytecode:
         return index
 
     def _before(self, index: int) -> int:
-        """The instruction that ran before this one. That of an `else` branch is the test, not the other branch."""
+        """The index of the instruction that ran before this one. Before an `else` branch, that is the test."""
         if not self._instructions[index - 1].opname.startswith(("JUMP_FORWARD", "RETURN")):
             return index - 1
         earlier, offset = enumerate(self._instructions[:index]), self._offsets[index]
@@ -163,7 +164,7 @@ def _simple_instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _global_name(name: str, scope: dict[str, Any]) -> str | None:
-    """Of a module or a compiled function. Nothing of the user's is called to find out."""
+    """The full name of a global that is a module or a compiled function, found without running the user's code."""
     if name not in scope:
         return name if hasattr(builtins, name) else None
     value = scope[name]
@@ -176,6 +177,6 @@ def line_at(code: CodeType, offset: int) -> int:
     return next((line for start, end, line in code.co_lines() if start <= offset < end), None) or code.co_firstlineno
 
 
-@lru_cache(512)
+@lru_cache(MOST_FUNCTIONS_KEPT)
 def bytecode_of(code: CodeType) -> Bytecode:
     return Bytecode(code)

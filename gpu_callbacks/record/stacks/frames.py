@@ -15,10 +15,10 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 Frame = tuple[CodeType, int, dict[str, Any]]  # the code, the offset that it is at, and its globals
-_ONCE = [()]
+_ONCE = [()]  # `starmap(function, _ONCE)` calls the function once, from C
 _COPY = attrgetter("f_code", "f_lasti", "f_globals")
 
-# 3.11.0 leaves a dying frame on the stack, and without a GIL nothing holds the other thread still.
+# Python 3.11.0 leaves a frame on the stack while it frees it. Without a GIL, nothing stops the other thread as we read.
 SAFE = sys.version_info[:3] != (3, 11, 0) and getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
@@ -40,7 +40,7 @@ class Anchor(NamedTuple):
 
 
 def stack_of(thread: int) -> list[Frame]:
-    """Innermost first. Empty if the thread has ended, or where looking is not safe."""
+    """The thread's frames, innermost first. Empty if the thread has ended, or where reading them is not safe."""
     if not SAFE:
         return []
     was_collecting: list[bool] = []
@@ -55,7 +55,7 @@ def stack_of(thread: int) -> list[Frame]:
 
 
 def thread_ids() -> list[int]:
-    """Of every thread that is running Python now. As above, no collection runs and no frame is kept."""
+    """The id of every thread that is in Python code now. As in `stack_of`, no collection runs and no frame is kept."""
     if not SAFE:
         return []
     was_collecting: list[bool] = []

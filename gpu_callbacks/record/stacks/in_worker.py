@@ -18,9 +18,9 @@ from gpu_callbacks.record.stacks.frames import SAFE, Frame, stack_of
 from gpu_callbacks.record.stacks.places import StackReader
 from gpu_callbacks.record.stacks.sampler import Sampler, Schedule
 
-# Rarer than the training thread's samples, since the cost of all workers' adds up.
+# A worker is sampled less often than the training thread, since the costs of all workers add up.
 SCHEDULE = Schedule(shortest_s=0.01, longest_s=0.5, grows_after_s=1.0, growth=1 / 50)
-REPORT_EVERY_S = 0.2  # as often as the training process reads the reports, at most
+REPORT_EVERY_S = 0.2  # the training process reads the reports no more often than this
 _FETCHING, _AWAITING_WORK = "torch.utils.data._utils.fetch", "multiprocessing.queues"
 
 
@@ -93,7 +93,7 @@ class _WorkerSampler(Sampler[list[Frame]]):
         return stack_of(self._thread)
 
     def _record(self, captured: list[Frame], seconds: float, in_a_long_call: bool) -> None:
-        """A sample stands for all the time since the last one, since their sum is the time that fetching takes."""
+        """A sample counts for all the time since the last one, so that the samples add up to the time of fetching."""
         is_fetching = _is_in(captured, _FETCHING)
         now = self._clocks() if is_fetching else Clocks(time.perf_counter())
         passed = now.since(self._last_sample)

@@ -13,8 +13,10 @@ from gpu_callbacks.model.places import MOST_LINES, Place, UserLine
 from gpu_callbacks.record.stacks.bytecode import bytecode_of, line_at
 from gpu_callbacks.record.stacks.frames import Frame
 
-INNERMOST_KEPT = 6  # library functions; beyond these, only where the stack enters and leaves each package
-MOST_STACKS_KEPT = 500
+# The innermost library functions show what the work is. Of the others, we keep where the stack enters and leaves each
+# package, so that a deep stack stays small.
+INNERMOST_KEPT = 6
+MOST_STACKS_KEPT = 500  # a cache: it is emptied when full, so that our memory does not grow with the fit
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 _PASS_THROUGH = ("gpu_callbacks.", "torch._dynamo.eval_frame.", "torch._compile.")
 # These never run a part of the user's training, so whatever they call is our own work. An adapter's other functions
@@ -24,7 +26,7 @@ _CALLS_THAT_PASS_ON = ("call", "iter", "next")
 
 
 class _Function(NamedTuple):
-    code: CodeType  # kept so that its id stays its own
+    code: CodeType  # kept alive, so that no other object can get its id
     is_users: bool
     name: str
     callback: str | None
@@ -36,7 +38,7 @@ class StackReader:
         self._callbacks, self._user_file = callbacks or {}, user_file
         self._functions: dict[int, _Function] = {}
         self._user_lines: dict[tuple[int, int], UserLine] = {}
-        # Each stack's place, and its code, which is kept so that the ids in the key stay its own.
+        # Each stack's place. Its code objects are kept alive, so that no other object can get the ids in the key.
         self._places: dict[tuple[tuple[int, int], ...], tuple[Place, list[CodeType]]] = {}
         self._calls: dict[tuple[int, int], str] = {}
         self._loop_stack: list[CodeType] = []
@@ -45,7 +47,7 @@ class StackReader:
         self.saw_autocast = False
 
     def note_training_loop(self, stack: list[Frame]) -> None:
-        """This stack is where a batch is handed over, so the loops that it is in run over steps, not within one."""
+        """Call it with the stack at which a batch arrives. The loops on that stack run over steps, not within one."""
         if self._user_file:  # the loop is the user's own, and what it calls to get a batch is within it
             stack = list(dropwhile(lambda frame: not self._function(frame[0], frame[2]).is_users, stack))
         self._loop_stack = [code for code, _, _ in reversed(stack)]
@@ -109,7 +111,7 @@ class StackReader:
         return list(dict.fromkeys(found))
 
     def _within_the_loop(self, stack: list[Frame]) -> list[Frame]:
-        """Without the frames that merely lead to the training loop, or to a worker's."""
+        """The stack without the frames that merely lead to the training loop, or to a worker's loop."""
         for depth, (code, _, _) in enumerate(stack):
             if code.co_name == "_worker_loop":
                 return stack[:depth]
@@ -154,7 +156,7 @@ class StackReader:
 
 
 def _condensed(innermost_first: list[str], kept_whole: int) -> tuple[str, ...]:
-    """Outermost first, and each function once."""
+    """The innermost `kept_whole` functions, and the first and last of each library: outermost first, each once."""
     names = innermost_first[:kept_whole]
     for _, group in groupby(innermost_first, _part_of_a_library):
         run = list(group)
@@ -165,7 +167,7 @@ def _condensed(innermost_first: list[str], kept_whole: int) -> tuple[str, ...]:
 def _part_of_a_library(name: str) -> list[str]:
     """The modules of torch and of transformers differ as much as whole libraries do."""
     parts = name.split(".")
-    if name.startswith("torch.utils."):
+    if name.startswith("torch.utils."):  # as in torch.utils.data.sampler
         return parts[:4]
     return parts[:2] if parts[0] in ("torch", "transformers") else parts[:1]
 

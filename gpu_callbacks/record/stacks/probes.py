@@ -1,6 +1,6 @@
 """What a stack does not show: whether the GPU has work at that moment, and whether the running call blocks.
 
-Both are asked from the sampler's thread, and both give None where they cannot be asked safely.
+Both probes run on the sampler's thread, and give None where they cannot run safely.
 """
 
 from __future__ import annotations
@@ -13,12 +13,14 @@ from collections.abc import Callable
 from typing import Any
 
 RELAXED_CAPTURE_MODE = 2  # cudaStreamCaptureModeRelaxed
-SLOW_QUERY_S = 0.001
-LOOK_S = 0.00025  # longer than any launch
+SLOW_QUERY_S = 0.001  # a query takes microseconds, so one that took this long was held back by the driver
+PROBE_S = 0.00025  # longer than it takes to send an operation to the GPU, which was up to 170 µs in real traces
+RUNNING_SHARE = 0.5  # of a probe: a thread that computes for more of it has not stopped to wait for the GIL
+ASLEEP_SHARE = 0.1  # of a probe: a thread that computes for less of it, with the GIL free, is asleep in a call
 
 
 class GpuQueue:
-    """Create it on the training thread."""
+    """Tells whether the GPU has unfinished work. Create it on the training thread."""
 
     def __init__(self, device: str) -> None:
         cuda = sys.modules["torch"].cuda
@@ -41,7 +43,7 @@ class GpuQueue:
         except RuntimeError:  # CUDA has failed, which the training thread is told too
             self._stream = None
             return None
-        # The driver may hold a query back while the training thread waits in a copy, and then it comes too late.
+        # The driver may hold a query back until a copy has ended, and the answer is then not about the sampled moment.
         return None if done and time.perf_counter() - began > SLOW_QUERY_S else not done
 
 
@@ -54,8 +56,9 @@ def _allow_calls_during_capture() -> bool:
 
 
 def _cpu_clock_is_fine() -> bool:
-    """gVisor's moves once in 10 ms, so that every call would seem to block."""
-    return len({time.thread_time_ns() for _ in range(10)}) > 2
+    """gVisor's CPU clock moves only every 10 ms, so every call would seem to block."""
+    readings = [time.thread_time_ns() for _ in range(10)]
+    return len(set(readings)) > 2  # a coarse clock moves at most once during these few readings
 
 
 class CallProbe:
@@ -67,13 +70,17 @@ class CallProbe:
         self._libc_with_gil: Any = ctypes.PyDLL(None) if sys.platform == "linux" else None
 
     def blocks(self) -> bool | None:
-        """A short call ends, so the thread stops while we hold the GIL, and runs again once we let go."""
+        """Whether the thread is in a long call.
+
+        After a short call, the thread stops while we hold the GIL, and runs again once we let go. In a long call, it
+        either computes while we hold the GIL or sleeps on after we let go.
+        """
         if self._clock is None:
             return None
         try:
-            if self._cpu_share(self._clock, self._sleep_with_gil) > 0.5:
+            if self._cpu_share(self._clock, self._sleep_with_gil) > RUNNING_SHARE:
                 return True
-            return self._cpu_share(self._clock, time.sleep) < 0.1
+            return self._cpu_share(self._clock, time.sleep) < ASLEEP_SHARE
         except OSError:  # the thread has ended
             return None
 
@@ -83,5 +90,5 @@ class CallProbe:
     @staticmethod
     def _cpu_share(clock: int, sleep: Callable[[float], None]) -> float:
         began, cpu_before = time.perf_counter(), time.clock_gettime(clock)
-        sleep(LOOK_S)
+        sleep(PROBE_S)
         return (time.clock_gettime(clock) - cpu_before) / (time.perf_counter() - began)

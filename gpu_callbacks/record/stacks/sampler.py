@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 from gpu_callbacks.record.stacks.gil import LATE_S, GilWait, interval_is_a_samplers
 
 Captured = TypeVar("Captured")
-JITTER = (0.5, 1.5)  # each period is scaled by a random factor, so that samples do not fall in time with the steps
+JITTER = (0.5, 1.5)  # each period is scaled by a random factor, or samples could hit the same point of every step
 
 
 class Schedule(NamedTuple):
@@ -31,7 +31,7 @@ class Sampler(ABC, Generic[Captured]):
     """Create it on the thread to be sampled. Another thread calls `tick`, and sleeps for as long as that says."""
 
     spares_busy_threads = False  # whether to keep the program's own switch interval while its other threads compute
-    _due: float  # when the next sample is
+    _due: float  # the time of the next sample
 
     def __init__(self, timer_tick_s: float = 0.0) -> None:
         """`timer_tick_s` is how much later than it asked the sampling thread may wake."""
@@ -52,7 +52,7 @@ class Sampler(ABC, Generic[Captured]):
 
     @abstractmethod
     def _record(self, captured: Captured, seconds: float, in_a_long_call: bool) -> None:
-        """The sample stands for `seconds`. `in_a_long_call`: one call held the GIL, and so kept the sampler waiting."""
+        """The sample counts for `seconds`. `in_a_long_call`: one call held the GIL, and kept the sampler waiting."""
 
     def tick(self) -> float:
         now = perf_counter()
@@ -69,18 +69,18 @@ class Sampler(ABC, Generic[Captured]):
         return max(0.0, self._wake_at - perf_counter())
 
     def _take_sample(self, now: float) -> None:
-        captured = self._capture()  # before all else: after one switch interval the program has the GIL, and moves on
+        captured = self._capture()  # this comes first, since the program takes the GIL back after one switch interval
         in_a_long_call = now - self._due - self._timer_tick_s > LATE_S
         self._gil.note(now, now - self._wake_at - self._timer_tick_s, self._period_s(now))
         self._lower_interval()  # reading a new stack gives up the GIL, and has to get it back
         self._record(captured, self._take_due_time(now), in_a_long_call)
-        self._take_due_time(perf_counter())  # what fell due meanwhile was not seen, and is not the next stack's
+        self._take_due_time(perf_counter())  # drop the samples that fell due while we worked: nobody saw those stacks
 
     def _start_schedule(self) -> None:
         self._counted_to = self._due = self._wake_at = perf_counter()
 
     def _take_due_time(self, now: float) -> float:
-        """A call that holds the GIL makes the sampler late, and every sample that fell due meanwhile belongs to it."""
+        """The seconds of all samples that have fallen due. A call that held the GIL delayed them, so they are its."""
         period_s, counted_from = self._period_s(now), self._counted_to
         while self._due <= now:
             self._counted_to = self._due
@@ -98,4 +98,4 @@ class Sampler(ABC, Generic[Captured]):
     def restore_interval(self) -> None:
         usual, self._usual_interval = self._usual_interval, None
         if usual is not None and interval_is_a_samplers():  # otherwise the user has set it meanwhile
-            sys.setswitchinterval(usual + 1e-9)  # Python truncates it to microseconds
+            sys.setswitchinterval(usual + 1e-9)  # Python truncates to microseconds, which could lose one

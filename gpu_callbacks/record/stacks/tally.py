@@ -11,8 +11,9 @@ from gpu_callbacks.model.facts import Line, Site
 from gpu_callbacks.model.places import Place, UserLine
 from gpu_callbacks.model.secrets import masked_code
 
-MOST_SITES = 120  # beyond the largest, a place keeps only its outline
-ENOUGH_PROBES = 8  # at one call, to know whether it blocks
+MOST_SITES = 120  # the costliest places are stored whole. The rest are merged by `_outline`, to keep run.json small
+ENOUGH_PROBES = 8  # of one call: enough for a clear majority, and each may pause training for 0.25 ms
+LONGEST_SOURCE = 200  # characters: more than a line that a person wrote, and a limit for one that holds data
 
 
 class Sighting(NamedTuple):
@@ -24,7 +25,7 @@ class Sighting(NamedTuple):
 
     @property
     def at_call(self) -> tuple[object, ...]:
-        """The same for every stack that ends in this call."""
+        """A key that is the same for every stack that ends in this call."""
         return self.place.below[-1:] or self.place.lines[:1], self.place.call, self.gpu_busy
 
 
@@ -54,7 +55,7 @@ def add_to(totals: Totals, sighting: Sighting, total: Total) -> None:
 
 
 class Tally:
-    """Each sighting is added by one thread, and any may read."""
+    """It needs no lock: any thread may read it, and each sighting is only ever added to by one thread."""
 
     def __init__(self) -> None:
         self._totals: Totals = {}
@@ -110,12 +111,12 @@ def make_site(stage: str, phase: str, place: Place) -> Site:
 
 
 def _line(line: UserLine) -> Line:
-    source = masked_code(linecache.getline(line.file, line.line).strip())[:200]
+    source = masked_code(linecache.getline(line.file, line.line).strip())[:LONGEST_SOURCE]
     return Line(_shown(line.file), line.line, line.function, source or None, line.loop_over)
 
 
 def _shown(file: str) -> str:
-    """A notebook cell goes by its number, not by the temporary file that it was compiled as."""
+    """The file's name for the report. A notebook cell is named by its number, not by its temporary file."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)
     label = name_of(file) if name_of else None

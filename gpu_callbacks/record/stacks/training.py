@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 # About 400 samples in the first 4 s of training, and the longest period from 43 s on.
 SCHEDULE = Schedule(shortest_s=0.008, longest_s=0.4, grows_after_s=3.0, growth=1 / 100)
-# Handing the GIL over costs a loop that Python limits about half a millisecond, so tiny steps are sampled less.
+# A sample pauses Python for about 0.5 ms. Steps this short are limited by Python and lose all of that, so they are
+# sampled no more often than costs about 1%.
 TINY_STEP_S, TINY_STEPS_PERIOD_S = 0.004, 0.04
 _BACKWARD = ("_engine_run_backward", "backward", "grad")
 
@@ -46,7 +47,7 @@ class StackSampler(Sampler[_Moment]):
         self._training_since = perf_counter()
         self._probe = CallProbe()
         self._queue: GpuQueue | None = None
-        # Samples wait here for their step's row, which alone shows its stage and whether it begins an epoch.
+        # Samples wait here until their step has ended. Only its row tells its stage, and whether it begins an epoch.
         self._of_next_row: tuple[int, Totals] = (0, {})
         self._anomaly_enabled = sys.modules["torch"].is_anomaly_enabled
         self.saw_anomaly_mode = False
@@ -62,7 +63,7 @@ class StackSampler(Sampler[_Moment]):
         return self._reader.read(self._stack())
 
     def fit_has_ended(self) -> bool:
-        """Whether the framework's fit has left the training thread's stack."""
+        """Whether the framework's fit function is no longer on the training thread's stack."""
         stack = self._stack()
         return bool(self._top and stack and not self._top.is_in(stack))
 
@@ -100,7 +101,7 @@ class StackSampler(Sampler[_Moment]):
         self.saw_anomaly_mode |= self._anomaly_enabled()
 
     def _is_worth_probing(self, sighting: Sighting) -> bool:
-        """A library's function is known by its name, so it is probed only when it may be waiting for the GPU."""
+        """A library function's name tells what it does, so it is probed only when it may be waiting for the GPU."""
         place = sighting.place
         may_block = place.call != "python" and (sighting.gpu_busy or not place.below)
         return bool(self._queue and may_block) and self._tally.wants_a_probe(sighting)
@@ -123,7 +124,7 @@ class StackSampler(Sampler[_Moment]):
         add_to(self._of_next_row[1], sighting, total)
 
     def _with_stage(self, row: int, seen: Totals) -> Totals:
-        """Give the samples from before and in a step that step's stage. If no step came, they are the fit's end."""
+        """Label the samples from before and in a step with its stage. If no step came, they belong to the fit's end."""
         staged: Totals = {}
         if row >= self._recording.step_count:
             for sighting, total in seen.copy().items():

@@ -27,16 +27,16 @@ from gpu_callbacks.record.stacks.in_worker import Clocks, allowed_cpus, start_in
 from gpu_callbacks.record.stacks.tally import Sighting, Tally, Total
 
 ENOUGH_FETCHING_S = 0.05  # five ticks of a coarse CPU clock: shares of less would be noise
-LATEST_STARTS_KEPT = 100  # of workers' start-up times, since only their median is stored
+LATEST_STARTS_KEPT = 100  # workers' start-up times: enough for the median, which is all that is stored
 
 
 class WorkerSamplers:
-    """The training process's side."""
+    """Lives in the training process, where it starts the workers' samplers and reads their reports."""
 
     def __init__(
         self, tally: Tally, stage: Callable[[], str], user_file: str | None, in_child: Callable[[], None]
     ) -> None:
-        """`stage` says whose workers are being started. `in_child` runs in every forked process, worker or not."""
+        """`stage` tells which stage a starting worker loads for. `in_child` runs in every forked process."""
         self._tally, self._stage, self._user_file, self._in_child = tally, stage, user_file, in_child
         self._fit_began, self._owner = time.time(), os.getpid()
         self._folder: str | None = tempfile.mkdtemp(prefix="gpudiag-")
@@ -118,7 +118,7 @@ class WorkerSamplers:
     def close(self) -> None:
         folder, self._folder = self._folder, None
         self._config.pop(f"gpudiag-{id(self)}", None)
-        # A worker's Process object may keep this one alive, which must then not keep the model through these two.
+        # A worker's Process object may keep this object alive. These two functions would then keep the model alive too.
         self._stage, self._in_child = str, lambda: None
         if folder and os.getpid() == self._owner:
             shutil.rmtree(folder, ignore_errors=True)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from gpu_callbacks.model.packages import package_of
-from gpu_callbacks.record.data.batches import MIB
+from gpu_callbacks.model.units import MIB
 from gpu_callbacks.record.data.reachable import is_a
 
 Undo = Callable[[], object]

@@ -27,8 +27,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.packages import package_of
-from gpu_callbacks.model.units import memory
-from gpu_callbacks.record.data.batches import MIB
+from gpu_callbacks.model.units import MIB, memory
 from gpu_callbacks.record.data.reachable import is_a, is_users_function
 from gpu_callbacks.record.host.resources import free_ram_mib
 from gpu_callbacks.tuning.batches import with_each_tensor
