@@ -11,6 +11,7 @@ import pytest
 from gpu_callbacks.adapters.base import guarded
 from gpu_callbacks.model.packages import is_users_code
 from gpu_callbacks.model.places import Place
+from gpu_callbacks.record.stacks import training
 from gpu_callbacks.record.stacks.frames import stack_of, thread_ids
 from gpu_callbacks.record.stacks.places import StackReader
 
@@ -174,6 +175,15 @@ def test_the_training_loop_is_no_loop_within_a_step_and_its_copies_are_listed():
 def test_a_library_is_named_under_the_users_call():
     place = place_of(lambda x: json.dumps(x, default=x.look))
     assert (place.below[0], place.lines[0].file) == ("json.dumps", __file__)
+
+
+def test_a_thread_that_is_just_starting_is_not_taken_for_autograds(monkeypatch):
+    done, before = threading.Event(), threading.enumerate()
+    threading.Thread(target=done.wait).start()
+    monkeypatch.setattr(threading, "enumerate", lambda: before)
+    stack = training._on_autograds_thread()
+    done.set()
+    assert "_bootstrap" not in [code.co_name for code, _, _ in stack]
 
 
 def test_every_running_thread_is_listed():

@@ -142,11 +142,18 @@ class StackSampler(Sampler[_Moment]):
 
 
 def _is_backward(frame: Frame) -> bool:
-    code, _, scope = frame
-    return code.co_name in _BACKWARD and str(scope.get("__name__")).startswith("torch.autograd")
+    code, _, _ = frame
+    return code.co_name in _BACKWARD and _module_of(frame).startswith("torch.autograd")
 
 
 def _on_autograds_thread() -> list[Frame]:
     """Hooks and custom backward functions run on a thread that Python did not start."""
     pythons = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
-    return next((stack_of(thread) for thread in thread_ids() if thread not in pythons), [])
+    stacks = (stack_of(thread) for thread in thread_ids() if thread not in pythons)
+    # One of Python's threads is missing from that list as it starts and ends, but its outermost frame shows it.
+    return next((stack for stack in stacks if stack and _module_of(stack[-1]) != "threading"), [])
+
+
+def _module_of(frame: Frame) -> str:
+    _, _, scope = frame
+    return str(scope.get("__name__"))
