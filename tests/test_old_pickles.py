@@ -38,6 +38,19 @@ def test_a_report_gains_the_newer_fields(loaded, place, setting):
     assert place in str(report) and setting in report._repr_html_()
 
 
+@pytest.mark.parametrize("pickles", ["0.1"], indirect=True)
+def test_a_tracked_loader_still_gives_its_batches(loaded):
+    loader = loaded("tracked")
+    assert (list(loader), len(loader), loader.stop) == ([0, 1, 2, 3], 4, 4)
+
+
+@pytest.mark.parametrize("pickles", ["67c0152"], indirect=True)
+def test_a_tuning_keeps_its_trials(loaded):
+    tuning = loaded("tuning")
+    assert isinstance(tuning, gpu_callbacks.Tuning) and {"present", "ceiling"} <= set(tuning.trials.kind)
+    assert tuning.summary == tuning.to_dict()["summary"] and "samples/s" in str(tuning)
+
+
 def test_errors(loaded):
     kinds = [gpu_callbacks.CPUFallbackError, gpu_callbacks.CPUFallbackWarning, gpu_callbacks.InputError]
     assert [type(error) for error in loaded("errors")] == kinds

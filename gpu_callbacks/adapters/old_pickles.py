@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -10,6 +11,8 @@ from typing import Any
 
 _MOVED_TO = {
     "callback": dict.fromkeys(("GPUDiag", "_blank"), "adapters.callback"),
+    "adapters.loop": {"Tracked": "adapters.old_pickles"},
+    "run": {"Run": "live.run"},
     "settings": {"Settings": "live.settings"},
     "errors": dict.fromkeys(("CPUFallbackError", "CPUFallbackWarning", "InputError"), "model.errors"),
     "report": {
@@ -19,8 +22,25 @@ _MOVED_TO = {
 }
 
 
+class Tracked:
+    """What `track` returned in release 0.1, which pickled it whole. It loads as a loader that is no longer timed."""
+
+    _loader: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # `pickle` asks before it has set `_loader`
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._loader)
+
+
 def register_old_modules() -> None:
-    """`pickle` imports this package and then looks in `sys.modules`, so they need no files."""
+    """`pickle` imports this package and then looks in `sys.modules`, so the old modules need no files."""
     for old_name, moved_to in _MOVED_TO.items():
         module = ModuleType(f"gpu_callbacks.{old_name}")
         vars(module)["__getattr__"] = partial(_find, moved_to)
