@@ -160,7 +160,8 @@ raise KeyError("the end")
     assert "16 steps" in (tmp_path / "run.html").read_text()
 
 
-def test_sigterm_to_every_process_still_gives_the_report(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_kill_in_mid_fit_still_gives_the_report(number, tmp_path):
     write(tmp_path, "train.py", TRAINING + "train(10_000)")
     command = [*RUN, "--out", "run", "--on-cpu", "ignore", "train.py"]
     options = {"cwd": tmp_path, "env": child_environment(), "stderr": subprocess.PIPE, "text": True}
@@ -168,9 +169,9 @@ def test_sigterm_to_every_process_still_gives_the_report(tmp_path):
         steps = tmp_path / "run/steps.csv"
         while process.poll() is None and not (steps.exists() and steps.read_text().count("\n") > 10):
             time.sleep(0.05)
-        os.killpg(process.pid, signal.SIGTERM)
+        os.killpg(process.pid, number)
         told = process.communicate()[1]
-    assert process.returncode == -signal.SIGTERM
+    assert process.returncode == -number
     assert f"{gpu_callbacks.load(tmp_path / 'run').report.steps} steps" in told
     assert "stopped in mid-fit" in told
 

@@ -1,12 +1,15 @@
 """Under `gpudiag run` and `watch`, a program gets its signals and ends as it would alone, and the report is made."""
 
 import os
+import re
 import shlex
 import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,6 +17,7 @@ from conftest import JOB_TIMEOUT_S, child_environment
 from helpers import GPUDIAG
 
 import gpu_callbacks
+from gpu_callbacks.cli.program import relay as relay_module
 from gpu_callbacks.cli.program.relay import SAME_ROUND_S
 from gpu_callbacks.live.launch import has_ended
 
@@ -140,12 +144,31 @@ def test_also_in_a_program_that_leaves_the_process_group(leave, send, start):
     assert_one_call(job, send)
 
 
+def has_pending_signals(process):
+    return int(re.search(r"ShdPnd:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())[1], 16) != 0
+
+
+def test_a_relay_that_is_slow_to_start_does_not_repeat_a_signal():
+    """Its own SIGTERM and the line about it are both waiting when it starts, and the line is old."""
+    blocked = partial(signal.pthread_sigmask, signal.SIG_BLOCK, relay_module.SIGNALS)
+    with subprocess.Popen([sys.executable, "-c", COUNTS_ITS_SIGTERMS], stdout=subprocess.PIPE, text=True) as program:
+        subprocess.run(
+            [sys.executable, relay_module.__file__, program.stdout.readline().strip()],
+            input="".join(
+                f"{number:d} {time.monotonic() - SAME_ROUND_S}\n" for number in (signal.SIGTERM, signal.SIGUSR2)
+            ),
+            text=True,
+            preexec_fn=lambda: (blocked(), signal.raise_signal(signal.SIGTERM)),
+        )
+        assert program.stdout.read() == "0 calls\n"
+
+
 def test_a_signal_that_the_relay_got_long_ago_does_not_hold_back_a_later_one(start):
     job = start(COUNTS_ITS_SIGTERMS, *STARTS["watch"], "main.py")
     program = job.program()
     [relay] = [child for child in psutil.Process(job.process.pid).children() if child != program]
-    until(lambda: relay.num_threads() == 2)
     relay.terminate()
+    until(lambda: not has_pending_signals(relay) and relay.status() == psutil.STATUS_SLEEPING)
     time.sleep(2 * SAME_ROUND_S)
     assert_one_call(job, only_gpudiag)
 

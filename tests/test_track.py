@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sized
 
 import pytest
 import torch
+from conftest import JOB_TIMEOUT_S
 from fits import Points, needs, network, quiet
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -243,11 +244,11 @@ def test_trials_with_no_block_keep_nothing_and_lose_nothing():
     gc.collect()
     assert not any(net() for net in nets)
     assert [[report.steps for report in diag.reports] for diag in diags] == [[10]] * 10
+    assert [diag._history.running is not None for diag in diags] == [False] * 9 + [True]  # the last may yet go on
     threads = our_threads()
-    assert len(threads) <= 4  # those of the last trial, which may yet go on
     del diags
     for thread in threads:
-        thread.join(30)
+        thread.join(JOB_TIMEOUT_S)
     assert not our_threads()
 
 

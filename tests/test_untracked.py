@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 
 import gpu_callbacks
 from gpu_callbacks import CPUFallbackError, CPUFallbackWarning, GPUDiag
+from gpu_callbacks.record.clock.steps import StepTimer
 
 
 class Training:
@@ -259,6 +260,7 @@ def assert_same(one, other):
 def test_the_passes_are_found_and_training_is_unchanged(program, monkeypatch):
     side_by_side = program in (two_loaders, iterators_that_start_again)  # however busy the machine is
     monkeypatch.setattr("gpu_callbacks.adapters.loops.passes.SAME_STEP_S", 10 if side_by_side else 0)
+    monkeypatch.setattr("gpu_callbacks.adapters.loops.adapter.LONGEST_LAST_STEP_S", float("inf"))
     diag = quiet(verbose=False)
     program(alone := Training())
     expected = state_of(alone.net)
@@ -404,6 +406,18 @@ def test_what_the_program_does_after_training_is_no_part_of_the_fit(monkeypatch)
         job.epoch()
         late_s[0] = 1000
     assert diag.report.wall_s == pytest.approx(diag.steps.time_s.max(), abs=1e-3)
+
+
+@pytest.mark.parametrize(("after_s", "steps"), [(0, 3), (10**6, 2)])
+def test_a_last_step_that_nothing_ends_is_left_out_if_it_is_far_too_long(after_s, steps, monkeypatch):
+    job, real_running_s = Training(), StepTimer.running_s.fget
+    monkeypatch.setattr("gpu_callbacks.adapters.loops.adapter.LONGEST_LAST_STEP_S", JOB_TIMEOUT_S)
+    with quiet(verbose=False) as diag:
+        batches = iter(job.train)
+        for _ in range(3):
+            job.step(next(batches))
+        monkeypatch.setattr(StepTimer, "running_s", property(lambda timer: real_running_s(timer) + after_s))
+    assert diag.report.steps == steps
 
 
 def test_a_failure_of_ours_is_told_once_and_training_goes_on(monkeypatch, faults):

@@ -36,7 +36,7 @@ class Tracked:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._loader)
+        yield from self._loader
 
 
 def register_old_modules() -> None:

@@ -11,10 +11,11 @@ from __future__ import annotations
 
 import math
 import os
+import select
 import signal
 import sys
-import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 # The longest time between a scheduler's signal to `gpudiag` and its signal to this process, in either order. A signal
@@ -30,25 +31,31 @@ SIGNALS = signal.valid_signals() - {
 
 
 def main(program: int) -> None:
+    """`gpudiag` writes a line for each signal that it gets: the number and the time.
+
+    There is only one thread, so a signal that has reached this process is always noted before a line is judged.
+    """
     received_at: dict[int, float] = {}
-    for number in SIGNALS:
-        signal.signal(number, lambda number, frame: received_at.update({number: time.monotonic()}))
-    reader = threading.Thread(target=_pass_on, args=(program, received_at))
-    reader.start()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)  # only in this thread, which runs the handlers
-    while reader.is_alive():
-        _join_group_of(program)
-        time.sleep(FOLLOW_GROUP_EVERY_S)
-
-
-def _pass_on(program: int, received_at: dict[int, float]) -> None:
-    """`gpudiag` writes a line for each signal that it gets: the number and the time."""
-    for line in sys.stdin:
+    for caught in SIGNALS:
+        signal.signal(caught, lambda number, frame: received_at.update({number: time.monotonic()}))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    for line in _lines_from_gpudiag(program):
         number, sent_at = int(line.split()[0]), float(line.split()[1])
         time.sleep(max(0.0, sent_at + SAME_ROUND_S - time.monotonic()))
         if received_at.get(number, -math.inf) < sent_at - SAME_ROUND_S:
             with suppress(OSError):
                 os.kill(program, number)
+
+
+def _lines_from_gpudiag(program: int) -> Iterator[bytes]:
+    """While it waits, it keeps this process in the program's process group."""
+    with open(sys.stdin.fileno(), "rb", buffering=0) as pipe:
+        while True:
+            _join_group_of(program)
+            if select.select([pipe], [], [], FOLLOW_GROUP_EVERY_S)[0]:
+                if not (line := pipe.readline()):
+                    return
+                yield line
 
 
 def _join_group_of(program: int) -> None:
