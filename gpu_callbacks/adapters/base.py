@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 STEPS = "recording steps"
-LOG_AT_MOST_EVERY_S = 1.0  # to a framework's own loggers
+LOG_AT_MOST_EVERY_S = 1.0  # to a framework's loggers, each of which may write a file or use the network
 
 
 def guarded(part: str) -> Callable[[Callable[P, T]], Callable[P, T | None]]:
-    """For an adapter's methods: a failure is told once and goes no further."""
+    """For an adapter's methods: a failure is logged once, and does not reach training."""
 
     def decorate(method: Callable[P, T]) -> Callable[P, T | None]:
         @wraps(method)
@@ -64,7 +64,7 @@ class Adapter:
         return running if running and running.fit.source == self.source else None
 
     def begin(self, **context: Any) -> Monitor:
-        """Begin a fit, and end any that the callback was still in."""
+        """Begin a fit. That ends this callback's running fit, and an idle one of another callback on this thread."""
         if self.history.running:
             self.history.running.give_way()
         if (other := latest_history()) and other.running:

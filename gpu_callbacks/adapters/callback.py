@@ -68,7 +68,7 @@ class GPUDiag:
             log: Add figures to fastai's epoch table, to Lightning's logger and to a Hugging Face trainer's logs.
             ignore: Finding ids or families to leave out.
             interval: Seconds between samples of the GPU and the host. By default 0.2, rising to 0.7 in a long fit.
-            light: Use no instrument that touches the whole process. The report then names no line, and fewer causes.
+            light: Sample no stacks, and leave the interpreter's settings alone. The report then names no slow line.
         """
         self._settings = checked(out, on_cpu, verbose, log, ignore, interval, light)
         self._start_afresh()
@@ -79,7 +79,7 @@ class GPUDiag:
         hide_from_compiler()
 
     def _join_loaded_frameworks(self) -> None:
-        """For a framework that was imported after the callback was made."""
+        """Become a subclass of the callback class of any framework that was imported after this callback was made."""
         self.__class__ = _for_loaded_frameworks(type(self))
 
     def _adapter(self, kind: type[A]) -> A:

@@ -12,7 +12,7 @@ from gpu_callbacks.adapters.callback import GPUDiag
 from gpu_callbacks.adapters.exits import keep_dying_of_ctrl_c, uncaught_error
 from gpu_callbacks.adapters.imports import ImportWatch
 from gpu_callbacks.adapters.loops.adapter import LoopAdapter
-from gpu_callbacks.live.launch import Launch, Note, wait_for_reporter
+from gpu_callbacks.live.launch import Launch, Note, status_after, wait_for_reporter
 
 _kept_alive: list[GPUDiag] = []
 
@@ -57,4 +57,4 @@ def _exit_status() -> int | None:
     """Python tells an exit handler of an uncaught exception, but not of the argument of `sys.exit`."""
     if (error := uncaught_error()) is None:
         return None
-    return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+    return status_after(signal.SIGINT) if isinstance(error, KeyboardInterrupt) else 1

@@ -11,6 +11,8 @@ from gpu_callbacks.live.console import say
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.render.text import printable
 
+BAD_INPUT = 2  # the exit status that argparse and most commands use, leaving 1 for "no"
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
@@ -22,10 +24,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     except (InputError, OSError) as error:
         say(f"gpudiag: {printable(str(error))}", sys.stderr)
-        return 2
+        return BAD_INPUT
     except MemoryError:
         say("gpudiag: there is not enough memory to finish", sys.stderr)
-        return 2
+        return BAD_INPUT
     except KeyboardInterrupt:
         sys.excepthook = lambda *exception: None  # Python then dies of SIGINT, which ends a shell's loop, quietly
         raise

@@ -41,7 +41,7 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("--out", metavar="PATH", type=Path, help="write a run folder, or a flat CSV")
     run.add_argument("--html", metavar="FILE", type=Path, help="also write one self-contained page")
     run.add_argument("--on-cpu", choices=("warn", "raise", "ignore"), default="warn", help="if it trains on the CPU")
-    run.add_argument("--light", action="store_true", help="use no instrument that touches the whole process")
+    run.add_argument("--light", action="store_true", help="sample no stacks, and so name no slow line")
     _add_python_flags(run)
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments, as for python -m")
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT | -- COMMAND")

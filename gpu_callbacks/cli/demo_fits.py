@@ -16,8 +16,12 @@ from gpu_callbacks.model.units import duration
 from gpu_callbacks.render.report import Report
 from gpu_callbacks.tuning.tune import tune
 
-IMAGES, BATCH_SIZE, EPOCHS, LATENCY_S = 1600, 16, 2, 0.003
-TUNE_BUDGET_S = 10
+LATENCY_S = 0.003  # of reading one image from a network share
+IMAGES, BATCH_SIZE, EPOCHS = 1600, 16, 2  # a slow fit of about 10 s, with enough steps for a steady diagnosis
+WARM_UP_BATCHES = 3  # enough to start CUDA, so that neither timed fit pays for it
+TUNE_BUDGET_S = 10  # as long as the slow fit, which is enough for a few trials
+SIDE, CLASSES = 16, 10  # the images are small, so that reading them is only waiting
+CPU_CHANNELS, GPU_CHANNELS = 32, 1024  # so that either device has some work, but less than the loader
 
 
 class RemoteImages(Dataset[tuple[torch.Tensor, int]]):
@@ -28,16 +32,17 @@ class RemoteImages(Dataset[tuple[torch.Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         time.sleep(LATENCY_S)  # stands for a network read
-        image = torch.rand(1, 16, 16)
-        image[0, index % 10] += 1
-        return image, index % 10
+        image = torch.rand(1, SIDE, SIDE)
+        image[0, index % CLASSES] += 1
+        return image, index % CLASSES
 
 
 class _Training:
     def __init__(self, device: str) -> None:
-        width = 32 if device == "cpu" else 1024
-        layers = [nn.Conv2d(1, width, 3), nn.ReLU(), nn.Conv2d(width, width, 3), nn.ReLU()]
-        self.model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(width * 12 * 12, 10)).to(device)
+        width = CPU_CHANNELS if device == "cpu" else GPU_CHANNELS
+        layers = [nn.Conv2d(1, width, kernel_size=3), nn.ReLU(), nn.Conv2d(width, width, kernel_size=3), nn.ReLU()]
+        side = SIDE - 2 * 2  # each of the two convolutions trims a pixel from either edge
+        self.model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(width * side**2, CLASSES)).to(device)
         self.optimiser, self._device = torch.optim.SGD(self.model.parameters(), lr=0.01), device
 
     def step(self, batch: tuple[torch.Tensor, torch.Tensor]) -> None:
@@ -67,7 +72,7 @@ def run_demo(check: Report) -> int:
     warnings.filterwarnings("ignore", "This DataLoader will create")  # these workers mostly sleep
     reason = f" ({check.verdict}: see gpudiag check)" if check.findings else ""
     say(f"Training a small network on {device}{reason}. Each image takes {LATENCY_S * 1000:.0f} ms to read.\n")
-    _fit(device, {}, epochs=1, batches=3)  # so that neither fit pays for starting CUDA
+    _fit(device, {}, epochs=1, batches=WARM_UP_BATCHES)
     say(str(slow := _fit(device, {})))
     _try_the_advice(device, slow)
     say("\nA prediction cannot know this machine. tune(step, loader, restore=[model, optimiser]) measures it:")

@@ -75,7 +75,7 @@ def _will_load_us(command: list[str]) -> bool:
 
 
 def _refuse_unusable(out: Path | None, html: Path | None) -> None:
-    """Now, and not after hours of training."""
+    """Refuse a path that cannot be written now, and not after hours of training."""
     if out and out.expanduser().is_file() and not is_flat(out):
         raise InputError(f"{out}: this is a file, not a folder: for a flat file, end the name in .csv")
     if html and html.expanduser().is_dir():

@@ -21,10 +21,10 @@ class Note(str, Enum):
     """What a process of the program can tell the reporter."""
 
     PYTHON = "python"  # a Python has loaded us
-    FAILURE = "failure"  # one could not: its path, and the error
-    TORCH = "torch"  # one has imported PyTorch
+    FAILURE = "failure"  # a Python could not load us: its path, and the error
+    TORCH = "torch"  # a Python has imported PyTorch
     FIT = "fit"  # a fit is being saved: its callback's name, and its start
-    OTHER_RANK = "other rank"  # a rank is training that does not save
+    OTHER_RANK = "other rank"  # a rank other than 0 is training, and only rank 0 saves
     REPORT = "report"  # a fit's report has been shown
     EXIT = "exit"  # the program is exiting: its status, or None
 
@@ -59,6 +59,11 @@ class Launch(NamedTuple):
 
     def _file(self, kind: Note) -> str:
         return os.path.join(self.folder, kind.value)
+
+
+def status_after(signal_number: int) -> int:
+    """The exit status that a shell gives a program that died of this signal."""
+    return 128 + signal_number
 
 
 def wait_for_reporter(pid: int) -> None:

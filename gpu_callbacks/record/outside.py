@@ -11,7 +11,7 @@ import psutil
 from gpu_callbacks.model.facts import START_UP_S, Command, Cuda, Failure, Fit
 from gpu_callbacks.model.visible import hides_every_gpu
 from gpu_callbacks.record.background import Call
-from gpu_callbacks.record.card.nvml import Card, Nvml, Reading
+from gpu_callbacks.record.card.nvml import MIB, Card, Nvml, Reading
 from gpu_callbacks.record.machine import PROBE_TIMEOUT_S, describe_machine, has_nvidia_card
 from gpu_callbacks.record.recording import Recording
 
@@ -62,7 +62,7 @@ class Outside:
         now, cores = self.recording.now(), self._fit.machine.cores or 1
         cpu_pct = min(100, 100 * (cpu_s - self._cpu_s) / (now - self._sampled_s) / cores) if self._sampled_s else None
         self._cpu_s, self._sampled_s = cpu_s, now
-        self._command.peak_ram_mib = max(self._command.peak_ram_mib or 0, round(ram / 2**20))
+        self._command.peak_ram_mib = max(self._command.peak_ram_mib or 0, round(ram / MIB))
         for reading in readings or [{}]:
             self.recording.add_sample({"time_s": now, "cpu_pct": cpu_pct, **reading})
         return min(LONGEST_INTERVAL_S, max(SHORTEST_INTERVAL_S, now * INTERVAL_PER_S))
@@ -75,7 +75,9 @@ class Outside:
             for process in tree:
                 self._own.add(process.pid)
                 with suppress(psutil.Error), process.oneshot():
-                    cpu_s, ram = cpu_s + sum(process.cpu_times()[:4]), ram + process.memory_info().rss
+                    times = process.cpu_times()
+                    cpu_s += times.user + times.system + times.children_user + times.children_system
+                    ram += process.memory_info().rss
         return max(cpu_s, self._cpu_s), ram
 
     def _read_card(self, card: Card) -> Reading:
@@ -92,7 +94,7 @@ class Outside:
         return reading
 
     def _is_another_process(self, pid: int) -> bool:
-        """In a container NVML gives the host's ids, so a new one that is not known here is taken for the command's."""
+        """In a container NVML gives the ids from outside it, so a new id that is unknown here is the command's."""
         if pid in self._there_before or pid in self._own:
             return pid in self._there_before
         try:
@@ -113,7 +115,7 @@ class Outside:
             if busiest := max(shared, key=lambda first: first.gpu_util_pct or 0, default=None):
                 fit.util_before_pct, fit.clock_before_mhz = busiest.gpu_util_pct, busiest.clock_mhz
         elif not (self._may_be_unlisted or self._nvml_error == "timeout" or fit.machine.system == "Darwin"):
-            # It may have failed before it reached a GPU: for want of memory, or in start-up without our knowing.
+            # Do not say that it ran on the CPU if it may have failed first: on a full GPU, or early in start-up.
             crowded_out = status != 0 and self._there_before
             may_have_failed_early = status is None and self._cards and wall_s < START_UP_S
             fit.device, fit.cuda = (None, None) if crowded_out or may_have_failed_early else ("cpu", self._cuda())

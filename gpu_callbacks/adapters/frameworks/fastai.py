@@ -1,4 +1,4 @@
-"""fastai. Its events give no sign of an exception and no edge of the fetch, so a fit wraps `learn._with_events`."""
+"""fastai. No event marks an exception, or the start of a fetch, so a fit wraps `learn._with_events`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 COLUMNS = ("gpu_util", "gpu_mem")
 TABLE = "the epoch table"
+MIB_PER_GIB = 1024
 
 
 class FastaiAdapter(Adapter):
@@ -42,7 +43,7 @@ class FastaiAdapter(Adapter):
 
     @guarded(STEPS)
     def _watch_the_move(self) -> None:
-        """fastai moves the model before our turn, and a callback that stays attached gets no sign if that raises."""
+        """fastai moves the model to the GPU before it calls us, and tells no attached callback if that fails."""
         for callback in getattr(self.learn, "cbs", ()):
             if _is_a(callback, "TrainEvalCallback"):
                 self._moving_the_model = Patch(callback, "before_fit", self._move_the_model)
@@ -79,7 +80,7 @@ class FastaiAdapter(Adapter):
 
     @guarded(STEPS)
     def _ended_by(self, error: BaseException | None) -> None:
-        """A broken CUDA can end a fit before it has begun for us."""
+        """A broken CUDA can end a fit before its `before_fit` reaches us. That fit is reported too."""
         if self._awaits_fit and isinstance(error, Exception):
             self._awaits_fit = False
             self.begin()
@@ -181,7 +182,7 @@ class FastaiAdapter(Adapter):
             return row
         figures = monitor.figures(self._epoch_began_s)
         util, mib = figures.get("gpu_util_pct"), figures.get("mem_used_mib", figures.get("mem_reserved_mib"))
-        cells = ["" if util is None else f"{util:.0f}%", "" if mib is None else f"{mib / 1024:.1f}GiB"]
+        cells = ["" if util is None else f"{util:.0f}%", "" if mib is None else f"{mib / MIB_PER_GIB:.1f}GiB"]
         skipped_metrics = len(self.learn.recorder.metric_names) - len(row)
         return row + [""] * skipped_metrics + cells
 
@@ -194,7 +195,7 @@ def _unwrap_logger(learn: Any, patch: Patch) -> None:
 
 
 def _is_a(value: object, *class_names: str) -> bool:
-    """By name, since we never import fastai."""
+    """Like `isinstance`, by the names of the classes, since we never import fastai."""
     return any(base.__name__ in class_names for base in type(value).__mro__)
 
 

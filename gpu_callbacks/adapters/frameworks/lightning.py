@@ -1,4 +1,4 @@
-"""Lightning. No hook marks the edges of the fetch, so a fit wraps the loop's own methods around it."""
+"""Lightning. No hook marks the start or the end of a fetch, so a fit wraps the loop's methods on either side."""
 
 from __future__ import annotations
 
@@ -85,8 +85,8 @@ class LightningAdapter(Adapter):
 
     @guarded(STEPS)
     def _epoch_began(self, trainer: Any, *args: Any) -> None:
-        """After every epoch hook, so that layers unfrozen in one are seen, and before workers are started."""
-        if (monitor := self.monitor) and self.callback() in trainer.callbacks:  # a tuner takes us out
+        """This runs after the epoch's hooks, so it sees layers that they unfreeze, and before workers are started."""
+        if (monitor := self.monitor) and self.callback() in trainer.callbacks:  # Lightning's Tuner removes callbacks
             monitor.pass_began("train", trainer.current_epoch, trainer.train_dataloader, trainer.lightning_module)
             limits = (
                 trainer.max_steps * trainer.accumulate_grad_batches,
@@ -142,7 +142,7 @@ class LightningAdapter(Adapter):
 
     @guarded("logging")
     def _log(self, trainer: Any, every: int) -> None:
-        """Straight to the loggers: `pl_module.log` would copy each figure to the GPU and back."""
+        """Write straight to the loggers: `pl_module.log` would copy each figure to the GPU and back."""
         if (monitor := self.monitor) and every and monitor.timer.counts["train"] % every == 0:
             since_s, self._logged_s = self._logged_s, monitor.recording.now()
             if not trainer.is_global_zero:

@@ -72,9 +72,9 @@ class TransformersAdapter(Adapter):
         ]
         if trainer.args.batch_eval_metrics and trainer.compute_metrics:
             wrappers.append((trainer, "compute_metrics", self._score_batch))
-        # accelerate copies each batch to the GPU, and the loader within its own gives the batch before that.
+        # accelerate's loader copies each batch to the GPU. The loader that it wraps shows the batch before the copy.
         if (inner := getattr(trainer.callback_handler.train_dataloader, "base_dataloader", None)) is not None:
-            wrappers.append((inner, "__iter__", self._batches_on_the_host))
+            wrappers.append((inner, "__iter__", self._batches_before_the_copy))
         for owner, name, wrapper in wrappers:
             monitor.cleanups.append(Patch(owner, name, wrapper).undo)
 
@@ -125,7 +125,7 @@ class TransformersAdapter(Adapter):
         if monitor := self.monitor:
             monitor.fetch_paused()
 
-    def _batches_on_the_host(self, original: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    def _batches_before_the_copy(self, original: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         def see(batch: Any) -> Any:
             self._batch_was_loaded(batch)
             return batch

@@ -28,7 +28,8 @@ from gpu_callbacks.model.containment import contained, log
 from gpu_callbacks.model.errors import CPUFallbackError
 
 State = ByTracking | ByBatches | ByUpdates
-# A last step that takes this many usual ones, and this long, holds what the program did after training.
+# No event may mark the end of the last step. If it has lasted this many usual steps and this long, far beyond their
+# spread, it includes what the program did after training, and is left out.
 LONGEST_LAST_STEP, LONGEST_LAST_STEP_S = 10, 1.0
 _VALIDATION_STAGES = ("val", "eval", "test", "dev", "predict")
 
@@ -98,7 +99,7 @@ class LoopAdapter(Adapter):
 
     @guarded(STEPS)
     def pass_ended(self, ended: LoaderPass) -> None:
-        """It has run out, or the program has let go of it. A forked worker drops its copies too."""
+        """The loader has run out, or the program has dropped its iterator. A forked worker's copy does not count."""
         state, listening = self._state, self._listening
         if not isinstance(state, ByTracking | ByBatches) or not state.passes.monitor.is_in_this_process:
             return
@@ -157,7 +158,7 @@ class LoopAdapter(Adapter):
         return state
 
     def process_group_ends(self) -> None:
-        """The ranks' records can reach rank 0 only until then."""
+        """End the fit now, since the ranks send their records to rank 0 through the process group."""
         if self._hears() and self._listening and (monitor := self.monitor) and monitor.has_started:
             self._end_untracked_fit(self._listening, sys.exc_info()[1])
 
@@ -221,7 +222,7 @@ class LoopAdapter(Adapter):
 
     @guarded(STEPS)
     def _begin_untracked_fit(self, listening: Listening) -> None:
-        listening.cannot_begin = True  # unless the next line returns
+        listening.cannot_begin = True  # it stays so if the next line raises
         monitor = self.begin(user_file=user_frame().f_code.co_filename, stage=self._stage_of_workers, in_case=True)
         listening.cannot_begin = False
         passes = Passes(monitor)

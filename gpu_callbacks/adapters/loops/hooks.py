@@ -104,7 +104,7 @@ def _iterate(original: Callable[..., Any], /, loader: Any) -> Any:
 
 def _run_backward(original: Callable[..., Any], /, losses: Any, *args: Any, **kwargs: Any) -> Any:
     listener = _listener()
-    if not (listener and kwargs.get("accumulate_grad")):  # torch.autograd.grad, which validation uses too, has not
+    if not (listener and kwargs.get("accumulate_grad")):  # False for torch.autograd.grad, which may validate
         return original(losses, *args, **kwargs)
     listener.backward_began(losses)
     result = original(losses, *args, **kwargs)

@@ -16,8 +16,8 @@ from typing import Any
 from gpu_callbacks.adapters.loops.passes import LoaderPass, Passes, loaders_of
 from gpu_callbacks.adapters.loops.training import Training
 
-MOST_UPDATES_A_BATCH = 32  # above what a GAN's critic or PPO makes of one batch, so the loop has left its loader
-MOST_BATCHES_AHEAD = 4  # prefetchers take one or two batches before they give the first
+MOST_UPDATES_A_BATCH = 32  # a GAN's critic or PPO makes fewer from one batch, so more mean that no loader is in use
+MOST_BATCHES_AHEAD = 4  # twice what common prefetchers take before they give their first batch
 
 
 class _FromLoaders:
@@ -76,10 +76,10 @@ class ByBatches(_FromLoaders):
     def __init__(self, passes: Passes, training: Training) -> None:
         super().__init__(passes)
         self.training = training
-        self.starting_stage = "train"  # the likely one, of the loader whose workers are being started
-        self._batches_ahead = 0  # that a prefetcher has taken, and the loop has yet to train on
+        self.starting_stage = "train"  # the likely stage of the loader whose workers are being started
+        self._batches_ahead = 0  # batches that a prefetcher has taken, and that the loop has yet to train on
         self._updates_of_batch = 0
-        self._dropped: list[LoaderPass] = []  # whose last batch may still be trained on, as after next(iter(loader))
+        self._dropped: list[LoaderPass] = []  # their last batch may yet be trained on, as after next(iter(loader))
 
     def loader_starts(self, new: LoaderPass) -> None:
         self._guess_stage(new)
@@ -187,7 +187,7 @@ class ByUpdates:
             self.passes.monitor.step_began(None, "train")
 
     def back_to_batches(self) -> ByBatches:
-        """The step that began with the latest update never came."""
+        """Each update opens the next step. The last of these never ran, so it is withdrawn."""
         monitor = self.passes.monitor
         if monitor.timer.counts["train"]:
             monitor.step_put_off()

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpu_callbacks.adapters.loops.passes import LoaderPass, Passes
 
-SEARCH_EVERY_S = 10.0  # at most, since a search for the model reads the whole heap
+SEARCH_EVERY_S = 10.0  # a search for the model reads the whole heap, which can take a tenth of a second
 
 
 class Training:
@@ -20,9 +20,9 @@ class Training:
         self.backwards = 0  # backward passes so far
         self.calls_backward = False  # False while gradients come only from torch.autograd.grad or torch.func
         self.has_optimizer = False
-        self.validation_loaders: weakref.WeakSet[Any] = weakref.WeakSet()  # whose latest pass did not train
+        self.validation_loaders: weakref.WeakSet[Any] = weakref.WeakSet()  # their latest pass did not train
         self._backwards_when_updated = 0
-        self._training_flag = True  # the model's, at a backward pass: some loops train in eval mode
+        self._training_flag = True  # `model.training` at a backward pass: some loops train in eval mode
         self._searched_at = -inf
         self._leading_optimizer: int | None = None  # its id
         self._stepped_since_leader: set[int] = set()
@@ -53,7 +53,7 @@ class Training:
         return True
 
     def find_model(self, tensors: Iterable[Any], may_have_changed: bool = False) -> None:
-        """From the losses or the weights. The first time, this starts the fit on their device."""
+        """`tensors` are the losses or the weights. The first call also starts the fit on their device."""
         from gpu_callbacks.record.discovery import discover
 
         passes, monitor = self._passes, self._passes.monitor

@@ -62,5 +62,5 @@ class Watcher:
 
     @uncompiled
     def __del__(self) -> None:
-        """A `break` gives no other sign."""
+        """A `break` out of the loop shows only in that its iterator is dropped."""
         self._adapter.pass_ended(self._pass)

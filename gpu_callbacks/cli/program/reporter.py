@@ -24,7 +24,7 @@ from gpu_callbacks.model.containment import contained
 from gpu_callbacks.record.background import Ticker
 
 STOP_SAMPLING_S = 1.0  # a sample takes milliseconds, unless the driver hangs
-NEVER_S = 3600.0  # in effect: once training records itself, there is nothing left to sample
+IDLE_S = 3600.0  # the sampler sleeps once the program records its own fit, and is woken when it is stopped
 
 
 def main() -> None:
@@ -44,7 +44,7 @@ def main() -> None:
 
 
 def _receive() -> Any:
-    """None if `gpudiag` has gone."""
+    """The next line's value, or None if `gpudiag` has gone."""
     return json.loads(sys.stdin.readline() or "null")
 
 
@@ -62,7 +62,7 @@ def _follow_and_report(job: Job) -> None:
     program = outside.follow(pid)
     recording = outside.recording
     sampler = Ticker(
-        "sampling", recording.fit.faults, lambda: NEVER_S if launch and launch.notes(Note.FIT) else outside.tick()
+        "sampling", recording.fit.faults, lambda: IDLE_S if launch and launch.notes(Note.FIT) else outside.tick()
     )
     autosave = Autosave(job.out, recording, outside.facts) if job.out and not launch else None
     finished, status = _wait_for_exit(program, launch) if launch and launch.pid else _wait_for_parent(program)
@@ -84,7 +84,7 @@ def _wait_for_exit(program: psutil.Process | None, launch: Launch) -> tuple[bool
 
 
 def _wait_for_parent(program: psutil.Process | None) -> tuple[bool, int | None]:
-    """The same, from `gpudiag` as the program's parent. If that is killed, the program must not train on unseen."""
+    """Like `_wait_for_exit`, but told by `gpudiag` as the program's parent. If that is killed, so is the program."""
     if (status := _receive()) is not None:
         return True, status
     with suppress(psutil.Error):

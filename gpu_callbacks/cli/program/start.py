@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from gpu_callbacks.cli.program import relay
-from gpu_callbacks.live.launch import Launch, wait_for_reporter
+from gpu_callbacks.live.launch import Launch, status_after, wait_for_reporter
 from gpu_callbacks.model.errors import InputError
 
 IS_POSIX = os.name == "posix"  # Windows has no exec and no fork, and its only signals are the console's keys
@@ -32,7 +32,7 @@ class Job(NamedTuple):
 
 
 class Reporter:
-    """Our end of the pipes to the reporter. Creating it waits until that has seen what is on the GPUs already."""
+    """Our end of the pipes to the reporter. Creating it waits until the reporter has seen what is on the GPUs."""
 
     def __init__(self, job: Job) -> None:
         self._process = subprocess.Popen(
@@ -80,7 +80,7 @@ def supervise(command: list[str], environment: dict[str, str] | None, reporter: 
         return program
 
     code = _run_with_relay(start_program, command) if IS_POSIX else _run_in_console(start_program)
-    status = code if code >= 0 else 128 - code  # as a shell gives it
+    status = code if code >= 0 else status_after(-code)
     reporter.tell(status)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C need not wait for the report
     reporter.wait()

@@ -1,1 +1,1 @@
-"""Not a part of any import: see `sitecustomize`."""
+"""Nothing imports this package. It holds the `sitecustomize` that `gpudiag run` puts on PYTHONPATH."""
