@@ -185,7 +185,7 @@ def test_ctrl_c_ends_a_shells_loop(command, start):
     job.program()
     os.killpg(job.process.pid, signal.SIGINT)
     assert job.process.stdout.readline() == ""
-    assert job.wait_for_all() == -signal.SIGINT
+    assert job.wait_for_all() == -signal.SIGINT and "GPUDiag" in job.told
 
 
 @either_command
