@@ -9,9 +9,10 @@ from dataclasses import replace
 import psutil
 
 from gpu_callbacks.model.facts import START_UP_S, Command, Cuda, Failure, Fit
+from gpu_callbacks.model.units import MIB
 from gpu_callbacks.model.visible import hides_every_gpu
 from gpu_callbacks.record.background import Call
-from gpu_callbacks.record.card.nvml import MIB, Card, Nvml, Reading
+from gpu_callbacks.record.card.nvml import Card, Nvml, Reading
 from gpu_callbacks.record.machine import PROBE_TIMEOUT_S, describe_machine, has_nvidia_card
 from gpu_callbacks.record.recording import Recording
 
