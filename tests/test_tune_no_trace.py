@@ -240,9 +240,11 @@ def test_on_a_gpu_the_memory_cublas_workspaces_generator_and_precision_are_as_be
 
         weight = torch.ones(8, 8, device="cuda", requires_grad=True)
         nn.functional.linear(weight, weight, weight[0]).sum().backward()  # cuBLAS takes its workspaces, for good
-        before = state()
+        before, cleared = state(), []
+        # A later trial would take new workspaces of the same size, so the memory alone does not show it.
+        pytest.MonkeyPatch().setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: cleared.append(True))
         tuning = tuned.tune(budget_s=1, allow="precision", verbose=False)
-        return before, state(), tuning.trials
+        return before, state(), tuning.trials, cleared
 
-    before, after, trials = gpu(job)
-    assert before == after and set(trials.outcome) == {"ok"}
+    before, after, trials, cleared = gpu(job)
+    assert before == after and not cleared and set(trials.outcome) == {"ok"}
