@@ -39,6 +39,11 @@ def with_safetensors(state):
     pytest.importorskip("safetensors.torch").save_file({"weight": torch.ones(1)}, "latest")
 
 
+def with_torchscript(state):
+    torch.jit.save(torch.jit.script(torch.nn.Linear(1, 1)), "latest")
+    torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save("traced")
+
+
 def atomically(state):
     torch.save(state, "draft")
     os.replace("latest", "previous")
@@ -79,7 +84,8 @@ def in_the_background(state):
     threading.Thread(target=save).start()
 
 
-SAVES = [with_torch, with_pickle, with_safetensors, atomically, through_a_temporary_file, in_the_background]
+SAVES = [with_torch, with_pickle, with_safetensors, with_torchscript]
+SAVES += [atomically, through_a_temporary_file, in_the_background]
 
 
 @pytest.mark.parametrize("save", [*SAVES, in_a_new_folder, in_place_of_the_old, after_moving_the_old_folder])

@@ -4,8 +4,8 @@ A file that existed before the trial is never written, moved or removed, so it i
 The trial writes and reads a stand-in for it, in a temporary folder. A new file is made where it was asked for, since
 compiled code may read it, and is removed after the trial. Lines that are appended to a log stay.
 
-This covers Python's own file functions, `torch.save` and safetensors. It leaves out the threads that ran before
-`tune` began, which may be writing a real checkpoint.
+This covers Python's own file functions, `torch.save`, TorchScript modules and safetensors. It leaves out the threads
+that ran before `tune` began, which may be writing a real checkpoint.
 """
 
 from __future__ import annotations
@@ -54,6 +54,8 @@ class FileGuard:
             for owner, name, handler in self._functions():
                 if hasattr(owner, name):
                     stack.enter_context(Patch(owner, name, partial(self._call, handler), decorate=staticmethod))
+            scripted = sys.modules["torch.jit"].RecursiveScriptModule
+            stack.enter_context(Patch(scripted, "save", partial(self._call, self._write_script)))
             stack.callback(_wait_for_new_threads, set(threading.enumerate()))
             self._exit = stack.pop_all()
         return self
@@ -125,6 +127,9 @@ class FileGuard:
 
     def _write_tensors(self, original: Any, tensors: Any, filename: Any, *args: Any, **named: Any) -> Any:
         return original(tensors, self._to_write(filename), *args, **named)
+
+    def _write_script(self, original: Any, module: Any, f: Any, **named: Any) -> Any:
+        return original(module, self._to_write(f), **named)
 
     def _move(self, original: Any, src: Any, dst: Any, **named: Any) -> None:
         source = _entry(src)
