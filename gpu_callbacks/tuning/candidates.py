@@ -7,11 +7,10 @@ from dataclasses import replace
 
 from gpu_callbacks.analysis.causes.workers import (
     DEFAULT_PREFETCH,
-    MOST_WORKERS,
-    SPARE_WORKER,
     best_workers,
     obstacle,
     workers_that_fit,
+    workers_to_fill_the_cores,
 )
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.predict import fixes
@@ -177,4 +176,4 @@ class Candidates:
 
     def _workers_for_the_cores(self) -> int:
         cpu_share, _ = self._recorded.loader_shares("train") or (UNKNOWN_CPU_SHARE, 0.0)
-        return math.ceil((self._recorded.cores or 1) / cpu_share - SPARE_WORKER) if cpu_share else MOST_WORKERS
+        return workers_to_fill_the_cores(self._recorded, cpu_share)

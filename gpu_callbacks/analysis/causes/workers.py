@@ -165,9 +165,12 @@ def workers_that_fit(fit: Evidence, loader: Loader) -> float:
     return min(limits)
 
 
+def workers_to_fill_the_cores(fit: Evidence, busy_share: float) -> int:
+    """Where each needs a core for `busy_share` of its time."""
+    return math.ceil((fit.cores or 1) / busy_share - SPARE_WORKER) if busy_share else MOST_WORKERS
+
+
 def _most_workers(fit: Evidence, stages: tuple[str, ...]) -> int:
-    cores = fit.cores or 1
     busy_share = sum(fit.loader_shares(stages[0]) or (1.0,))
-    to_fill_the_cores = math.ceil(cores / busy_share - SPARE_WORKER) if busy_share else math.inf
-    useful = min(MOST_WORKERS_PER_CORE * cores, to_fill_the_cores)
+    useful = min(MOST_WORKERS_PER_CORE * (fit.cores or 1), workers_to_fill_the_cores(fit, busy_share))
     return max(1, int(min(useful, *(workers_that_fit(fit, fit.loader(stage)) for stage in stages))))
