@@ -5,6 +5,7 @@ measured, and the ledger holds those. `benchmarks/assumptions.py` times the firs
 """
 
 # Fitted to fits on the simulated GPU, on one Linux machine with two vCPUs. None has been checked on many cores.
+# On such a machine, that benchmark gives 0.6 to 1.2 times the first five.
 FORK_S = 0.04  # to start and to stop one forked worker
 SPAWN_S = 3.0  # to start a spawned worker, which imports torch and the user's script again
 HANDOVER_S = 0.001  # for a worker to put any batch into shared memory
