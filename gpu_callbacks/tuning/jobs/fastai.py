@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from gpu_callbacks.adapters.patch import Patch
 from gpu_callbacks.analysis.advice.frameworks import FASTAI, PLAIN
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.packages import package_of
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
 from gpu_callbacks.record.data.objects import device_of
+from gpu_callbacks.record.patch import Patch
 from gpu_callbacks.tuning.feed import Feed, TrialOver
 from gpu_callbacks.tuning.hazards import DISTRIBUTED
 from gpu_callbacks.tuning.jobs.base import BF16, Job, set_matmul_precision

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from gpu_callbacks.adapters.patch import Patch
 from gpu_callbacks.analysis.advice.frameworks import LIGHTNING
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.tuning import Change
+from gpu_callbacks.record.patch import Patch
 from gpu_callbacks.tuning.feed import Feed, TrialOver
 from gpu_callbacks.tuning.hazards import DISTRIBUTED
 from gpu_callbacks.tuning.jobs.base import Job, do_nothing

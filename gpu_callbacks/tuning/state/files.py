@@ -26,7 +26,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from gpu_callbacks.adapters.patch import Patch
+from gpu_callbacks.record.patch import Patch
 
 # These write logs, or caches that hold nothing of a trial and would break if some of their files were removed.
 _LEFT_ALONE = (
