@@ -101,6 +101,7 @@ ATTRIBUTES = {
     "torch._inductor.async_compile": "shutdown_compile_workers",
     "torch._inductor.utils": "fresh_inductor_cache",
     "torch.autograd": "_engine_run_backward backward.accumulate_grad",
+    "torch.cuda.memory": "_record_memory_history _snapshot",
     "torch.distributed.distributed_c10d": "_get_default_store",
     "torch.nn.modules.module": "Module._buffers Module._compiled_call_impl Module._modules Module._parameters",
     "torch.optim.lr_scheduler": "ChainedScheduler._schedulers SequentialLR._schedulers",
@@ -142,7 +143,8 @@ ATTRIBUTES = {
 COMPILED = {
     "torch": """FloatTensor LongTensor OutOfMemoryError Tensor as_tensor cat concat masked_select nonzero tensor
         where Tensor._backward_hooks Tensor._post_accumulate_grad_hooks""",
-    "torch._C": """DisableTorchFunction DisableTorchFunctionSubclass _cuda_clearCublasWorkspaces _cuda_getArchFlags
+    "torch._C": """DisableTorchFunction DisableTorchFunctionSubclass _cuda_getArchFlags _cuda_isHistoryEnabled
+        _cuda_record_memory_history _cuda_record_memory_history_legacy
         _cuda_synchronize _functions.AccumulateGrad""",
 }
 

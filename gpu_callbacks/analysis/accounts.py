@@ -1,4 +1,4 @@
-"""Where the time went, for the time bar and the list of idle lines."""
+"""Where the time and the memory went, for the bars and the list of idle lines."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from gpu_callbacks.analysis.activity import LOADING, Activity
 from gpu_callbacks.analysis.calltree import Weighted, grouped, own_line, total
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.ledger import Entry, idle_s
-from gpu_callbacks.analysis.timeline import STAGES
+from gpu_callbacks.analysis.predict.memory import batch_size_of, measured_demand, outside_mib
+from gpu_callbacks.analysis.timeline import STAGES, known
 from gpu_callbacks.model.facts import Site
-from gpu_callbacks.model.report import TIME_PARTS, IdleLine
+from gpu_callbacks.model.report import MEMORY_PARTS, TIME_PARTS, IdleLine
 
 MOST_IDLE_LINES = 10  # a screenful; the rest are in the stored sites
 _OWN_PARTS = {Activity.CALLBACK: "callbacks", Activity.CHECKPOINT: "checkpoint"}
@@ -40,6 +41,31 @@ def _part_of(entry: Entry) -> str | None:
     if entry.phase == "fetch" or entry.cause in (*LOADING, Activity.RESTART):
         return "data"
     return "other" if outside_steps else None
+
+
+def memory_parts(fit: Evidence) -> dict[str, float | None]:
+    """In MiB. Each is its own size, and they do not all peak together."""
+    parts: dict[str, float | None] = dict.fromkeys(MEMORY_PARTS)
+    holders, census, demand = fit.facts.holders, fit.facts.census, measured_demand(fit)
+    if not holders:
+        return parts
+    others, outside = known(fit.samples.other_mem_mib.max()), outside_mib(fit)
+    if known(fit.samples.other_processes.max()) == 0:
+        others = 0.0
+    parts |= {"weights": holders.weights_mib, "gradients": holders.trainable_mib, "optimizer": holders.optimizer_mib}
+    parts |= {"other_processes": others, "outside": None if others is None or outside is None else outside - others}
+    if census and demand and (size := batch_size_of(fit)):
+        since_mib = demand.moments[0][0] - census.moments[0][0]
+        lasting_mib = holders.weights_mib + (holders.optimizer_mib or 0) + census.leftovers_mib
+        peak_mib, reserved_mib = demand.peak_mib(size), known(fit.steps.mem_reserved_mib.max())
+        parts |= {
+            "activations": size * max(each for _, each in demand.moments),
+            "temporary": max(fixed for fixed, _ in census.moments) - lasting_mib - holders.trainable_mib,
+            "leftovers": census.leftovers_mib + since_mib,
+            "cache": None if reserved_mib is None else reserved_mib - peak_mib,
+            "peak": peak_mib,
+        }
+    return {name: None if mib is None else round(max(0.0, mib), 1) for name, mib in parts.items()}
 
 
 def idle_lines(fit: Evidence) -> list[IdleLine]:

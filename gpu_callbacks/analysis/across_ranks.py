@@ -9,7 +9,7 @@ from gpu_callbacks.analysis.predict import fixes
 from gpu_callbacks.analysis.predict.plan import Offer
 from gpu_callbacks.analysis.rule import apply_rules, costly
 from gpu_callbacks.analysis.rules.cpu import why_no_gpu
-from gpu_callbacks.analysis.rules.memory import why_memory_ran_out
+from gpu_callbacks.analysis.rules.oom import why_memory_ran_out
 from gpu_callbacks.model.ids import FINDING_IDS, matches
 from gpu_callbacks.model.report import NotChecked
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpu_callbacks.analysis import rules  # noqa: F401 (importing the rules registers them)
-from gpu_callbacks.analysis.accounts import idle_lines, time_parts
+from gpu_callbacks.analysis.accounts import idle_lines, memory_parts, time_parts
 from gpu_callbacks.analysis.across_ranks import missing_ranks, with_other_ranks
+from gpu_callbacks.analysis.causes.growth import growth_of
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.precedence import can_be_the_verdict, in_order, is_explained_by_any, without_the_explained
+from gpu_callbacks.analysis.predict.memory import batch_size_of, largest_batch
 from gpu_callbacks.analysis.predict.plan import Offer, Plan, fixes_of, gain, steady_gain, worth_doing
 from gpu_callbacks.analysis.rule import BUSY_PCT, HEALTHY_GAIN, apply_rules, place_among_rules
 from gpu_callbacks.analysis.sources import evidence_of
@@ -43,6 +45,9 @@ def diagnose(run: RunData, number: int | None = None) -> Diagnosis:
     if (has_gains or fit.why_stacks_are_off) and fit.why_no_gains:
         findings, steps = [replace(one, speedup=None, speedup_limit=None) for one in findings], []
         not_checked.append(NotChecked("gpudiag", fit.why_no_gains))
+    largest = None if growth_of(fit) else largest_batch(fit)
+    if facts.why_no_census and not facts.failure:
+        not_checked.append(NotChecked("gpudiag", f"The largest batch that fits is unknown, as {facts.why_no_census}"))
     leading = next((one.id for one in findings if can_be_the_verdict(one, plan)), None)
     verdict, summary = (leading, "") if leading else without_findings(fit, not_checked, ignored)
     rates = [rank.samples_per_s for rank in (fit, *fit.other_ranks)]
@@ -71,6 +76,9 @@ def diagnose(run: RunData, number: int | None = None) -> Diagnosis:
         stretches=earlier + fit.stretches if len(fit.steps) else earlier,
         plan=steps,
         idle_lines=idle_lines(fit),
+        memory=memory_parts(fit),
+        batch_size=largest and batch_size_of(fit),
+        largest_batch=largest,
     )
 
 

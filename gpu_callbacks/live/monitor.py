@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from importlib import import_module
-from math import isnan
+from math import isnan, nan
 from types import FrameType
 from typing import Any
 
@@ -236,6 +236,7 @@ class Monitor:
             if len(known := samples[name][~np.isnan(samples[name])]):
                 found[name] = float(summarise(known))
         allocator = {"mem_allocated_mib": self.timer.memory.allocated, "mem_reserved_mib": self.timer.memory.reserved}
+        allocator["mem_peak_mib"] = self.fit.steady_peak_mib or self.fit.peak_allocated_mib or nan
         return found | {name: mib for name, mib in allocator.items() if not isnan(mib)}
 
     # The end

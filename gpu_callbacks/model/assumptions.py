@@ -15,7 +15,13 @@ STEP_OVERHEAD_S = 0.001  # work in a step that is shorter than this is mostly fu
 OVERHEAD_PER_SAMPLE = 1 / 3  # the share of such work that grows with the batch
 SHARED_CORE_YIELD = 0.85  # the useful share of the cores' time when the training thread competes with workers for them
 
+# Chosen on the jobs of `benchmarks/memory.py`, with PyTorch's own allocator on the simulated GPU.
+# Blocks never fill the allocator's segments exactly, so beyond the peak of allocated memory there must be room for
+FRAGMENTATION = 0.04  # this share of that peak
+SPARE_BLOCKS = 1.5  # and this many of the step's largest block, which needs a free segment in one piece
+
 # Not measured by us.
+CONTEXT_MIB = 1024.0  # the most that CUDA's context takes, where the driver does not say; a real T4's takes 135
 SECOND_THREAD_YIELD = 0.3  # what a core's second hyperthread adds to it at best, by Intel's own figure
 FORKED_MIB, SPAWNED_MIB = 150.0, 700.0  # a cautious guess at one worker's RAM; a spawned one has its own torch
 NVML_LAG_S = 0.1  # a utilisation reading is of a period that ended about this long ago; NVML's periods are 1/6 to 1 s

@@ -78,6 +78,7 @@ class Loader:
 
     num_workers: int | None = None  # None: not a DataLoader
     batch_size: int | None = None
+    has_batch_sampler: bool = False  # the user's own, so that the loader takes no `batch_size`
     persistent_workers: bool = False
     pin_memory: bool = False
     prefetch_factor: int | None = None
@@ -120,6 +121,31 @@ class Model:
     reduced_precision: bool | None = None  # autocast, TF32 or half-precision weights
     anomaly_mode: bool = False
     threads: int | None = None
+
+
+@dataclass
+class Holders:
+    """Exact sizes on the GPU, between two steps or where memory ran out."""
+
+    weights_mib: float = 0.0  # with the buffers
+    trainable_mib: float = 0.0  # the weights that get a gradient, which is as large as they are
+    gradients_now_mib: float = 0.0
+    optimizer_mib: float | None = None  # its state so far; None where no optimiser was found
+    optimizer: str | None = None  # such as "AdamW" or "SGD with momentum"
+    updates_all_at_once: bool = False  # with `foreach`, whose scratch is as large as all trainable weights
+    can_checkpoint: bool = False  # the model has a switch for gradient checkpointing, and that is off
+
+
+@dataclass
+class Census:
+    """From the allocations of a few steady training steps."""
+
+    moments: list[tuple[float, float]] = field(default_factory=list)  # MiB that are fixed, and that grow with the batch
+    largest_block_mib: float = 0.0  # of those that grow
+    leftovers_mib: float = 0.0  # tensors that outlive a step, and are not among the `Holders`
+    resting_mib: float = 0.0  # the most that was allocated between these steps
+    inputs_vary: bool = False  # in size, among these steps
+    longest_inputs: float = 1.0  # the growing part of the fit's heaviest step, as a multiple of that in `moments`
 
 
 @dataclass
@@ -172,6 +198,11 @@ class Failure:
     stage: str | None = None
     allocated_mib: float | None = None
     reserved_mib: float | None = None
+    # The rest are known only where the GPU's memory ran out.
+    phase: str | None = None  # forward, backward or optimizer
+    batch_size: int | None = None  # of the step that failed
+    before_training_mib: float | None = None  # allocated as the first pass over a loader began
+    forward_share: float | None = None  # how much of the step's activations had been made
 
 
 @dataclass
@@ -229,6 +260,9 @@ class Fit:
     model: Model = field(default_factory=Model)
     loaders: dict[str, Loader] = field(default_factory=dict)  # by stage
     padding: Padding | None = None
+    holders: Holders | None = None
+    census: Census | None = None
+    why_no_census: str | None = None  # where one was due
     sites: list[Site] = field(default_factory=list)
     copies: list[Site] = field(default_factory=list)  # the user's calls that move a tensor, sampled or not
     failure: Failure | None = None

@@ -6,6 +6,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 TIME_PARTS = ("startup", "data", "compute", "callbacks", "validation", "checkpoint", "other")
+MEMORY_PARTS = (
+    *("weights", "gradients", "optimizer", "activations", "temporary", "leftovers"),
+    *("cache", "outside", "other_processes", "peak"),
+)
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,9 @@ class Diagnosis:
     stretches: list[Stretch] = field(default_factory=list)  # earlier fits of the callback, then this one
     plan: list[PlanStep] = field(default_factory=list)
     idle_lines: list[IdleLine] = field(default_factory=list)
+    memory: dict[str, float | None] = field(default_factory=lambda: dict.fromkeys(MEMORY_PARTS))  # MiB
+    batch_size: int | None = None  # in training, where `largest_batch` is known
+    largest_batch: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

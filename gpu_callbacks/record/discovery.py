@@ -30,21 +30,21 @@ def discover(tensors: Iterable[Any], search_heap: bool) -> Trained:
     Without `search_heap`, only the device is found.
     """
     given = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
-    weights = _weights_behind(given)
+    weights = weights_behind(given)
     devices = [tensor.device for tensor in (*weights, *given)]
     device = next((str(one) for one in devices if one.type != "cpu"), "cpu" if devices else None)
-    found = _instances_of((torch.nn.Module, torch.optim.Optimizer)) if search_heap else []
+    found = instances_of((torch.nn.Module, torch.optim.Optimizer)) if search_heap else []
     modules = [one for one in found if isinstance(one, torch.nn.Module)]
     groups = [group for one in found for group in vars(one).get("param_groups", ())]
     optimised = {id(weight) for group in groups for weight in group["params"]}
     return Trained(_owner_of(weights, modules), device, any(id(weight) in optimised for weight in weights))
 
 
-def _weights_behind(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def weights_behind(tensors: list[torch.Tensor], most_nodes: int = MOST_NODES) -> list[torch.Tensor]:
     weights = [tensor for tensor in tensors if tensor.grad_fn is None]
     seen: set[Any] = {tensor.grad_fn for tensor in tensors} - {None}
     waiting = deque(seen)
-    while waiting and len(seen) < MOST_NODES:
+    while waiting and len(seen) < most_nodes:
         node = waiting.popleft()
         if type(node).__name__ == "AccumulateGrad":
             weights.append(node.variable)
@@ -54,7 +54,7 @@ def _weights_behind(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return weights
 
 
-def _instances_of(classes: tuple[type, ...]) -> list[Any]:
+def instances_of(classes: tuple[type, ...]) -> list[Any]:
     """Every live instance of these classes.
 
     The search is built from iterators written in C, so that no other thread runs while we hold the heap's objects:

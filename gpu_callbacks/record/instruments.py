@@ -20,11 +20,14 @@ from gpu_callbacks.model.secrets import masked
 from gpu_callbacks.model.units import MIB
 from gpu_callbacks.record.background import Ticker
 from gpu_callbacks.record.card.reader import PATIENCE_S, GpuReader
+from gpu_callbacks.record.clock.events import allocator_mib
 from gpu_callbacks.record.clock.gradients import GradientClock
 from gpu_callbacks.record.clock.steps import Pass, StepTimer
 from gpu_callbacks.record.data.datasets import IN_DOUBT, Datasets
 from gpu_callbacks.record.data.objects import batch_sizes_of, describe_loader, describe_model, running_workers
 from gpu_callbacks.record.host.resources import Cores
+from gpu_callbacks.record.memory import failure
+from gpu_callbacks.record.memory.census import PART as CENSUS
 from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.record.stacks.frames import Anchor
 from gpu_callbacks.record.stacks.places import StackReader, name_callbacks
@@ -58,12 +61,14 @@ class Instruments:
         timer.on_first_batch = self.stacks.note_training_loop
         self._thread = threading.current_thread()
         self.gradients = GradientClock(self._fit)
+        self.census = timer.census
         self._cores = Cores()
         self._datasets = Datasets(self._fit.faults)
         self._gpus: GpuReader | None = None
         self._workers: WorkerSamplers | None = None
         self._tickers: list[Ticker] = []
         self._rows_before_training = 0
+        self._before_training_mib: float | None = None
         if not self._fit.light:
             with contained(self._fit.faults, "sampling in loader workers"):
                 self._workers = WorkerSamplers(
@@ -106,6 +111,9 @@ class Instruments:
     def begin_pass(self, stage: str, epoch: int, source: Any, model: Any, in_doubt: bool = False) -> Pass:
         """`in_doubt`: the pass may be training or validation. It adds to neither's facts until `settle_pass`."""
         self.timer.pass_began(stage)
+        if self._before_training_mib is None and torch.cuda.is_initialized():  # a plain loop's device is not known yet
+            held_mib = allocator_mib(self._fit.device or "cuda").allocated
+            self._before_training_mib = None if isnan(held_mib) else round(held_mib, 1)
         current = Pass(stage, epoch, describe_loader(source), sizes=batch_sizes_of(source), in_doubt=in_doubt)
         current.first_row = self.recording.step_count
         if in_doubt:
@@ -140,6 +148,7 @@ class Instruments:
             self.gradients.follow(model)
         trainable_pct = describe_model(model, self._fit.model)
         current.trainable_pct = nan if trainable_pct is None else trainable_pct
+        self.census.pass_began(stage, model, trainable_pct or 0.0)
 
     def _sample(self, fresh_processes: bool = False) -> float:
         began = self.recording.now()
@@ -204,6 +213,9 @@ class Instruments:
                 allocated, reserved = (None if isnan(mib) else round(mib, 1) for mib in held_mib)
                 message = masked(" ".join(str(error).split()))[:LONGEST_MESSAGE]
                 self._fit.failure = Failure(type(error).__name__, message, self.timer.stage, allocated, reserved)
+                if on_training_thread and isinstance(error, torch.OutOfMemoryError):
+                    with contained(self._fit.faults, CENSUS):
+                        self._look_at_the_failed_step(error, self._fit.failure)
             stopped = [ticker.stop(2 * PATIENCE_S) for ticker in self._tickers]  # a sample may be waiting for NVML
             if stopped and all(stopped):
                 with contained(self._fit.faults, "sampling"):
@@ -212,10 +224,18 @@ class Instruments:
         finally:
             self.close()
 
+    def _look_at_the_failed_step(self, error: BaseException, facts: Failure) -> None:
+        facts.phase, facts.batch_size = failure.phase_of(error), self.timer.batch_size
+        facts.before_training_mib = self._before_training_mib
+        trainee = self.census.trainee(or_model=failure.model_in(error))
+        if trainee and trainee.is_readable:
+            self._fit.holders = trainee.holders()
+            facts.forward_share = failure.forward_share(error, trainee.model) if facts.phase == "forward" else 1.0
+
     def close(self) -> None:
         for ticker in self._tickers:
             ticker.stop(0)
         self.stacks.restore_interval()
-        for instrument in (self.timer, self.gradients, self._workers, self._gpus):
+        for instrument in (self.timer, self.gradients, self.census, self._workers, self._gpus):
             if instrument:
                 instrument.close()

@@ -19,6 +19,12 @@ IN_FULL = 3  # findings beside the plan; the rest get one line each
 MOST_IDLE_LINES = 5  # the page and to_dict() have more
 SMALLEST_SHOWN_GAIN = 1.05  # outside the plan, less is within the error of a prediction
 UNEXPLAINED_SHARE = 0.2  # of the fit
+SMALLEST_MEMORY_SHARE = 0.05  # of the peak: smaller parts would make the line long, and are in `Report.memory`
+_MEMORY_WORDS = {
+    **{name: name for name in ("activations", "weights", "gradients")},
+    **{"optimizer": "optimiser", "temporary": "scratch", "leftovers": "other tensors"},
+    "other_processes": "other processes",
+}
 _NUMBERS = ("No", "One", "Two", "Three", "Four", "Five", "Six")
 _PLAIN = str.maketrans({"·": "|", "✗": "x", "✓": "+", "×": "x", "█": "#", **dict.fromkeys("▏▎▍▌▋▊▉", "")})
 
@@ -66,6 +72,19 @@ def time_shares(report: Diagnosis) -> list[tuple[str, float]]:
     """The parts of the time that round to 1% or more, largest first."""
     shares = [(name, 100 * (seconds or 0) / report.wall_s) for name, seconds in report.time.items() if report.wall_s]
     return sorted((share for share in shares if share[1] >= 0.5 and report.steps), key=lambda share: -share[1])
+
+
+def memory_lines(report: Diagnosis) -> list[str]:
+    """What holds the card, largest first, and the batch that would fit."""
+    if report.memory["peak"] is None:
+        return []
+    sizes = {name: mib for name in _MEMORY_WORDS if (mib := report.memory[name] or 0)}
+    shown = [name for name in sizes if sizes[name] >= SMALLEST_MEMORY_SHARE * report.memory["peak"]]
+    parts = [f"{_MEMORY_WORDS[name]} {memory(sizes[name])}" for name in sorted(shown, key=lambda name: -sizes[name])]
+    lines = ["memory: " + " · ".join(parts)]
+    if report.largest_batch:
+        lines.append(f"A batch of up to {report.largest_batch:,} fits; yours is {report.batch_size:,}")
+    return lines
 
 
 def where(location: Location) -> str:
@@ -225,7 +244,7 @@ def report_text(report: Diagnosis) -> str:
     lines = ["GPUDiag  " + " · ".join(figures(report))]
     if shares := time_shares(report):
         lines.append("  " + "   ".join(f"{name} {_bar(share)} {share:.0f}%" for name, share in shares))
-    lines += [f"  {line}" for line in side_by_side(report)]
+    lines += [f"  {line}" for line in (*memory_lines(report), *side_by_side(report))]
     if report.summary:
         headline, _, rest = report.summary.partition(". ")
         lines.append(_title("✓" if report.verdict == "healthy" else "?", headline, report.verdict))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import partial
+from math import ceil
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -73,6 +74,10 @@ class FastaiAdapter(Adapter):
         monitor.cleanups.append(Patch(learn, "_with_events", self._with_events).undo)
         if any(_is_a(callback, "MixedPrecision", "NonNativeMixedPrecision") for callback in learn.cbs):
             monitor.fit.model.reduced_precision = True
+        for callback in learn.cbs:
+            if _is_a(callback, "GradientAccumulation") and (size := getattr(learn.dls.train, "bs", None)):
+                monitor.fit.accumulation = ceil(callback.n_acc / size)
+        monitor.timer.census.optimizers = lambda: [learn.opt]
         monitor.start_with(learn.model, asked_before=True)
         monitor.greet(learn.model)
         if self.settings.log:

@@ -43,6 +43,7 @@ class LightningAdapter(Adapter):
             stage=lambda: "train" if trainer.training else "valid",
         )
         self._logged_s = 0.0
+        monitor.timer.census.optimizers = lambda: trainer.optimizers
         monitor.start(str(trainer.strategy.root_device), callback._chose_accelerator, local_ranks=trainer.num_devices)
         self._mute_unused_hooks(callback, pl_module)
         monitor.cleanups.append(partial(self._restore, callback))
@@ -92,6 +93,7 @@ class LightningAdapter(Adapter):
                 trainer.max_steps * trainer.accumulate_grad_batches,
                 trainer.max_epochs * trainer.num_training_batches,
             )
+            monitor.fit.accumulation = trainer.accumulate_grad_batches
             monitor.fit.planned_steps = min((int(steps) for steps in limits if 0 < steps < inf), default=None)
             monitor.fetch_began()
 

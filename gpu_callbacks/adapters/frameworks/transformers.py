@@ -57,6 +57,7 @@ class TransformersAdapter(Adapter):
         fit.planned_steps = (state.max_steps - state.global_step) * args.gradient_accumulation_steps
         if args.bf16 or args.fp16 or trainer.accelerator.mixed_precision != "no":
             fit.model.reduced_precision = True
+        monitor.timer.census.optimizers = lambda: [trainer.optimizer]
         monitor.start(_device_of(trainer), chose_cpu=args.use_cpu, asked_before=True)
         self._wrap_methods(trainer, monitor)
 

@@ -44,6 +44,11 @@ class Framework:
     compile: str = "model.compile()"
     tune_arguments: str = ""  # empty where the source of a run does not tell how to call tune
     less_validation: str = "Validate on a part of the set while training, under torch.no_grad(), and on all at the end"
+    validation_memory: str = (
+        "Validate under torch.no_grad(), keep no outputs on the GPU, and use smaller validation batches"
+    )
+    adafactor: str = "torch.optim.Adafactor"
+    recompute: str = "model.gradient_checkpointing_enable()"
     no_anomaly_mode: str = ""
     callback_cures: Mapping[str, str] = field(default_factory=dict)  # by the end of the callback's name
     checkpoint_callback: str | None = ""  # None where the framework saves outside any callback
@@ -102,6 +107,7 @@ FASTAI = Framework(
     fp16="learn.to_fp16()",
     compile="learn.model.compile()",
     tune_arguments="learn",
+    adafactor="opt_func=partial(OptimWrapper, opt=torch.optim.Adafactor)",
     less_validation="Use a smaller validation set, as with valid_pct=0.1. Its metrics get noisier",
     callback_cures={
         "ProgressCallback": "Train without the bar, printing each epoch's row:\nlearn.remove_cb(learn.progress)"
@@ -194,6 +200,13 @@ TRANSFORMERS = Framework(
     fp16="TrainingArguments(..., fp16=True)",
     compile="trainer.model.compile()",
     tune_arguments="trainer",
+    validation_memory=(
+        "For compute_metrics, Trainer keeps all logits on the GPU. Keep only what the metric needs:\n"
+        "Trainer(..., preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1))\n"
+        "If it fails on the first batch, lower per_device_eval_batch_size"
+    ),
+    adafactor='TrainingArguments(..., optim="adafactor")',
+    recompute="TrainingArguments(..., gradient_checkpointing=True)",
     less_validation=(
         'Evaluate less often: raise eval_steps= in TrainingArguments(..., eval_strategy="steps")\n'
         "Or give Trainer a part of the set as eval_dataset=. Its metrics get noisier"

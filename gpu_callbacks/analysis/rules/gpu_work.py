@@ -11,6 +11,7 @@ from gpu_callbacks.analysis.causes.workers import fits_shared_memory
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.ledger import host_s, idle_s
 from gpu_callbacks.analysis.predict import fixes
+from gpu_callbacks.analysis.predict.memory import batch_size_of, largest_batch
 from gpu_callbacks.analysis.predict.plan import WORTH_A_SETTING, Offer
 from gpu_callbacks.analysis.predict.workload import Fix
 from gpu_callbacks.analysis.rule import (
@@ -171,6 +172,9 @@ def _room_for(fit: Evidence, factor: int) -> bool:
         return False
     if loader.num_workers and not fits_shared_memory(fit, loader, factor):
         return False
+    if (largest := largest_batch(fit)) is not None:
+        return factor * (batch_size_of(fit) or 1) <= largest
+    # Without a census, all that a step allocates is taken to grow with the batch.
     per_batch = (fit.facts.peak_allocated_mib or reserved) - (resting or 0) + (loader.batch_mib or 0)
     return (fit.used_mib or reserved) + per_batch * (factor - 1) <= MEMORY_TO_PLAN_WITH * fit.total_mib
 

@@ -132,6 +132,15 @@ class Memory(NamedTuple):
     peak: float = nan  # the most that was allocated since the user last reset the peak
     ever_allocated: float = nan
     ever_released: float = nan  # given back to the driver
+    blocks: float = nan  # how many were ever allocated
+
+    @property
+    def ever_freed(self) -> float:
+        return self.ever_allocated - self.allocated
+
+    def tried_algorithms_since(self, before: Memory) -> bool:
+        """For each new shape, cuDNN tries its algorithms in any free memory, and PyTorch then empties its cache."""
+        return self.ever_released > before.ever_released and torch.backends.cudnn.benchmark
 
 
 def allocator_mib(device: str) -> Memory:
@@ -147,6 +156,7 @@ def allocator_mib(device: str) -> Memory:
         peak=allocated["peak"] / MIB,
         ever_allocated=allocated["allocated"] / MIB,
         ever_released=reserved["freed"] / MIB,
+        blocks=stats["allocation"]["all"]["allocated"],
     )
 
 
@@ -164,9 +174,7 @@ class Peaks:
             fit.peak_allocated_mib = max(fit.peak_allocated_mib or 0, round(now.peak, 1))
         if isnan(now.peak) or steps == self._steps_before:
             return
-        # For each new shape, cuDNN tries its algorithms in whatever memory is free, and PyTorch then empties its cache.
-        tried_algorithms = now.ever_released > self._before.ever_released and torch.backends.cudnn.benchmark
-        if self._steps_before and not tried_algorithms:
+        if self._steps_before and not now.tried_algorithms_since(self._before):
             reached = _highest_between(self._before, now, steps - self._steps_before)
             fit.steady_peak_mib = max(fit.steady_peak_mib or 0, round(reached, 1))
         self._before, self._steps_before = now, steps

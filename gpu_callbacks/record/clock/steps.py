@@ -15,6 +15,7 @@ from gpu_callbacks.record.data.batches import BatchSizes, describe_batch
 from gpu_callbacks.record.data.padding import PaddingSampler
 from gpu_callbacks.record.host.schedstat import RunQueue
 from gpu_callbacks.record.host.threads import OtherThreads
+from gpu_callbacks.record.memory.census import CensusTaker
 from gpu_callbacks.record.recording import GPU_FIELDS, GPU_TIMING, MOST_ROWS_IN_DOUBT, Recording
 
 # The time between readings of memory and of finished events. A reading costs about 20 µs, more than all else here, so
@@ -55,6 +56,7 @@ class StepTimer:
         self._watches_threads = False
         self.other_threads = OtherThreads()
         self.padding = PaddingSampler(self._fit)
+        self.census = CensusTaker(self._fit)
         self.counts = {"train": 0, "valid": 0}
         self.step_s = 0.0  # a running mean of the time from one step's end to the next
         self.memory = Memory()
@@ -73,6 +75,11 @@ class StepTimer:
     @property
     def in_step(self) -> bool:
         return self._open is not None
+
+    @property
+    def batch_size(self) -> int | None:
+        """Of the open step."""
+        return None if self._size is None or isnan(self._size) else int(self._size)
 
     @property
     def running_s(self) -> float:
@@ -181,6 +188,8 @@ class StepTimer:
         self._forget_fetch()
         self.counts[stage] += 1
         current.batch += 1
+        if self.census.is_active:
+            self.census.step_ended(stage)
 
     def _forget_fetch(self) -> None:
         self._fetch_s = self._fetch_cpu_s = self._fetch_queued_s = 0.0

@@ -81,8 +81,9 @@ def describe_loader(source: Any) -> Loader:
     """If there are several loaders, describe the one with the fewest workers."""
     found = [_torch_loader(one) if isinstance(one, DataLoader) else _fastai_loader(one) for one in loaders_in(source)]
     loader = min(found, key=lambda loader: loader.num_workers or 0, default=Loader())
-    if "_non_blocking" in (fields := getattr(source, "__dict__", {})) and fields.get("device"):  # accelerate's
-        loader.copy_blocks = not fields["_non_blocking"]
+    if "_non_blocking" in (fields := getattr(source, "__dict__", {})):  # accelerate's, which adds a batch sampler
+        loader.has_batch_sampler = False
+        loader.copy_blocks = not fields["_non_blocking"] if fields.get("device") else None
     return loader
 
 
@@ -91,6 +92,7 @@ def _torch_loader(loader: DataLoader[Any]) -> Loader:
     return Loader(
         num_workers=loader.num_workers,
         batch_size=_samples_per_batch(loader),
+        has_batch_sampler=loader.batch_size is None,
         persistent_workers=loader.persistent_workers,
         pin_memory=loader.pin_memory,
         prefetch_factor=loader.prefetch_factor,

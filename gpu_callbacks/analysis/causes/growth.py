@@ -1,0 +1,63 @@
+"""Whether allocated memory keeps rising, and when it will run out."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpu_callbacks.analysis.evidence import Evidence
+from gpu_callbacks.analysis.predict.memory import outside_mib
+from gpu_callbacks.analysis.timeline import known
+
+GROWTH_PARTS = 5  # the floor must rise through each, so a plateau, one jump or a sawtooth is not growth
+FEWEST_GROWTH_PARTS = 3  # two rises in a row: one may be a single jump
+SLOWEST_RISE = 1 / 3  # of the median rate: a part that rises more slowly shows that growth has stopped
+GROWTH_MIB = 32  # less could be a list of losses
+GROWTH_HORIZON = 1000  # it must run out within this many times the steps seen
+_ON_THE_GPU = re.compile(r"\b(CUDA|HIP|MPS|XPU)\b[\w :]{0,20}out of memory|\bCU[A-Z]+_STATUS_ALLOC_FAILED")
+KEEP_NO_GRAPH = "Look for tensors that outlive their step. Keep loss.item() or output.detach().cpu(), not the tensor"
+
+
+@dataclass(frozen=True)
+class Growth:
+    mib_per_step: float
+    grown_mib: float
+    out_at_step: int | None
+
+
+def steady_peak_mib(fit: Evidence) -> float | None:
+    """Without what `cudnn.benchmark` borrows to try its algorithms in, which is any memory that is free."""
+    if fit.facts.steady_peak_mib is not None:
+        return fit.facts.steady_peak_mib
+    peak, reserved = fit.facts.peak_allocated_mib, known(fit.steps.mem_reserved_mib.iloc[1:].max())
+    return None if peak is None or reserved is None else min(peak, reserved)
+
+
+def growth_of(fit: Evidence) -> Growth | None:
+    steps = fit.steps[fit.steps.stage == "train"].dropna(subset="mem_allocated_mib").iloc[1:]
+    parts = GROWTH_PARTS
+    if fit.facts.failure:  # its last step was cut short, and a fast leak leaves few before it
+        steps = steps.iloc[:-1]
+        parts = max(FEWEST_GROWTH_PARTS, min(parts, len(steps)))
+    if len(steps) < parts:
+        return None
+    number, allocated = steps.step.to_numpy(float), steps.mem_allocated_mib.to_numpy(float)
+    lowest = [part[np.argmin(allocated[part])] for part in np.array_split(np.arange(len(steps)), parts)]
+    rates = np.diff(allocated[lowest]) / np.diff(number[lowest])
+    rate, grown = float(np.median(rates)), float(allocated[-1] - allocated[0])
+    still_rising = allocated[-1] - allocated[lowest[-1]] >= SLOWEST_RISE * rate * (number[-1] - number[lowest[-1]])
+    if rate <= 0 or rates.min() < SLOWEST_RISE * rate or grown < GROWTH_MIB or not still_rising:
+        return None
+    if not fit.total_mib:
+        return Growth(rate, grown, None)
+    # A step needs room above what rests between steps.
+    in_step = max(0, (steady_peak_mib(fit) or 0) - allocated.max() - rate)
+    left = max(0, fit.total_mib - (outside_mib(fit) or 0) - in_step - allocated[-1]) / rate
+    return Growth(rate, grown, int(number[-1] + left) + 1) if left < GROWTH_HORIZON * len(steps) else None
+
+
+def ran_out(fit: Evidence) -> bool:
+    failure = fit.facts.failure
+    return bool(failure and _ON_THE_GPU.search(failure.message)) and not fit.on_cpu

@@ -1,0 +1,140 @@
+"""How much GPU memory a fit needs at any batch size: from its census, or else from the step that failed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gpu_callbacks.analysis.timeline import Timeline, known
+from gpu_callbacks.model.assumptions import CONTEXT_MIB, FRAGMENTATION, SPARE_BLOCKS
+from gpu_callbacks.model.facts import Failure, Holders
+
+# The copies of the trainable weights that each optimiser keeps as its state. Any other is planned for like Adam.
+STATE_COPIES = {
+    **dict.fromkeys(("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adadelta"), 2.0),
+    **dict.fromkeys(("SGD with momentum", "RMSprop", "Adagrad"), 1.0),
+    **dict.fromkeys(("SGD", "Adafactor"), 0.0),
+}
+UNSEEN_MARGIN = 1.5  # for what a failed step did not reach: the loss, and the backward pass's own tensors
+COPIES_OF_THE_LARGEST = 4  # a tensor such as the logits is held with a cast, its softmax and their gradients
+HELD_AT_THE_UPDATE = 0.25  # of a step's activations, the outputs that the loop may still hold
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The allocated memory at each moment at which a step may peak, as a fixed part and a part for each sample.
+
+    With 1,000 MiB and 10 a sample in the forward pass, and 1,500 and 1 in the optimiser's step, a batch of 16 peaks at
+    1,516 MiB and one of 100 at 2,000.
+    """
+
+    moments: tuple[tuple[float, float], ...]
+    largest_block_mib: float = 0.0  # for each sample
+
+    def peak_mib(self, batch_size: float) -> float:
+        return max(fixed + batch_size * each for fixed, each in self.moments)
+
+    def largest_batch(self, room_mib: float) -> int:
+        """0 if none fits."""
+        spare_mib = SPARE_BLOCKS * self.largest_block_mib
+        needs = [(fixed * (1 + FRAGMENTATION), each * (1 + FRAGMENTATION) + spare_mib) for fixed, each in self.moments]
+        if any(fixed + each > room_mib for fixed, each in needs):
+            return 0
+        return int(min((room_mib - fixed) / each for fixed, each in needs if each > 0))
+
+
+def outside_mib(fit: Timeline) -> float | None:
+    """What lies outside PyTorch's allocator: the context, and other processes."""
+    outside = known((fit.steps.mem_used_mib - fit.steps.mem_reserved_mib).median())
+    return None if outside is None else max(0.0, outside)
+
+
+def batch_size_of(fit: Timeline) -> int | None:
+    sizes = fit.steps.batch_size[fit.steps.stage == "train"]
+    return int(largest) if (largest := known(sizes.max())) else fit.loader().batch_size
+
+
+def measured_demand(fit: Timeline) -> Demand | None:
+    """With the longest inputs that the fit saw, and with whatever it has come to hold since its census."""
+    census, size = fit.facts.census, batch_size_of(fit)
+    if not (census and size and any(growing > 0 for _, growing in census.moments)):
+        return None
+    resting_mib = known(fit.steps.mem_allocated_mib[fit.steps.stage == "train"].max()) or 0
+    since_mib = max(0.0, resting_mib - census.resting_mib)
+    each = census.longest_inputs / size
+    moments = tuple((fixed + since_mib, growing * each) for fixed, growing in census.moments)
+    return Demand(moments, census.largest_block_mib * each)
+
+
+def largest_batch(fit: Timeline) -> int | None:
+    """Of a fit that did not fail, whose own batch is known to fit."""
+    if fit.facts.failure or not (demand := measured_demand(fit)) or not fit.total_mib:
+        return None
+    outside = outside_mib(fit)
+    room_mib = fit.total_mib - (CONTEXT_MIB if outside is None else outside)
+    return max(demand.largest_batch(room_mib), batch_size_of(fit) or 0)
+
+
+@dataclass(frozen=True)
+class FailedStep:
+    """What the step that ran out of memory would have needed, in MiB."""
+
+    weights: float
+    gradients: float
+    state: float  # of the optimiser
+    state_is_sure: bool
+    scratch: float  # of the optimiser's step
+    casts: float  # the weights' copies under autocast
+    leftovers: float  # at least
+    most_leftovers: float
+    activations: float  # an estimate
+    most_activations: float
+    request: float  # the allocation that failed
+
+    @property
+    def model(self) -> float:
+        """What no batch size changes, at least."""
+        return self.weights + self.gradients + (self.state + self.scratch) * self.state_is_sure
+
+    @property
+    def likely(self) -> float:
+        return self.leftovers + max(self.model, self.weights + self.state + self.activations)
+
+    def demand(self, batch_size: int) -> Demand:
+        """On the safe side, and with the gradients held throughout, as they are when batches are accumulated."""
+        fixed, each = (
+            self.most_leftovers + self.weights + self.gradients + self.state,
+            self.most_activations / batch_size,
+        )
+        return Demand(
+            ((fixed + self.casts, each), (fixed + self.scratch, HELD_AT_THE_UPDATE * each)), self.request / batch_size
+        )
+
+
+def failed_step(fit: Timeline, failure: Failure, holders: Holders, held_mib: float, wanted_mib: float) -> FailedStep:
+    state_now, copies = holders.optimizer_mib or 0.0, STATE_COPIES.get(holders.optimizer or "")
+    has_its_state = state_now > 0 and failure.phase != "optimizer"
+    state = state_now if has_its_state else (STATE_COPIES["Adam"] if copies is None else copies) * holders.trainable_mib
+    # Gradients and state may be from an earlier fit, and then were there before this one.
+    most_leftovers = max(0.0, (failure.before_training_mib or 0) - holders.weights_mib)
+    leftovers = max(0.0, most_leftovers - state_now - holders.gradients_now_mib)
+    if failure.phase == "forward" and not (fit.steps.stage == "train").any():
+        most_leftovers = leftovers
+    made = max(0.0, held_mib - holders.weights_mib - holders.gradients_now_mib - state_now - leftovers)
+    if failure.phase == "backward":  # some have been freed again, and the gradients have taken their place
+        made += holders.gradients_now_mib
+    activations = (made + wanted_mib) / (failure.forward_share or 1)
+    is_sgd = (holders.optimizer or "").startswith("SGD")
+    may_cast = fit.facts.model.reduced_precision is not False and fit.facts.model.dtype in ("float32", None)
+    return FailedStep(
+        weights=holders.weights_mib,
+        gradients=holders.trainable_mib,
+        state=state,
+        state_is_sure=has_its_state or copies is not None,
+        scratch=holders.trainable_mib if holders.updates_all_at_once and state and not is_sgd else 0.0,
+        casts=holders.weights_mib / 2 if may_cast else 0.0,
+        leftovers=leftovers,
+        most_leftovers=most_leftovers,
+        request=wanted_mib,
+        activations=activations,
+        most_activations=max(UNSEEN_MARGIN * activations, made + COPIES_OF_THE_LARGEST * wanted_mib),
+    )

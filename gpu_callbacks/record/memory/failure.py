@@ -1,0 +1,70 @@
+"""How far a step had come when memory ran out. The exception's frames still hold the step's tensors."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+import torch
+
+from gpu_callbacks.record.discovery import weights_behind
+
+MOST_NODES = 200_000  # of the step's graph: more than the largest language models have
+LAST_ITEMS = 4  # of a tuple or a list: enough for a layer's arguments, and quick for a list of files
+_PASS_CALLS_ON = ("torch._tensor", "torch.overrides", "fastai.torch_core")
+
+
+def model_in(error: BaseException) -> torch.nn.Module | None:
+    """The outermost module that was running."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return next((one for one in owners if issubclass(type(one), torch.nn.Module)), None)
+
+
+def phase_of(error: BaseException) -> str:
+    """Lightning runs the whole step within the optimiser's, so the innermost frame that tells decides."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(("torch.optim.", "fastai.optimizer")):
+            return "optimizer"
+        if not module.startswith(_PASS_CALLS_ON):
+            break
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return "backward" if "torch.autograd.graph" in modules else "forward"
+
+
+def forward_share(error: BaseException, model: torch.nn.Module) -> float:
+    """The share of the forward pass's activations that had been made. It errs on the low side.
+
+    The step's graph shows the last layer that ran. Layers are weighed by what they put out: linear ones by their
+    width, and convolutions all alike, although the early ones hold more. Frozen layers at the start keep nothing.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    tensors = [one for frame in frames for one in _tensors_among(frame.f_locals.values()) if one.grad_fn is not None]
+    used = set(map(id, weights_behind(tensors, MOST_NODES)))
+    layers = _layers_that_keep_activations(model)
+    linear = [one for one in layers if one.dim() == 2]
+    is_convolutional = len(linear) < len(layers) / 2
+    sizes = [1 if is_convolutional else max(one.shape) * (one.dim() == 2) for one in layers]
+    # A layer that shares its weights with an embedding is in the graph before it has run.
+    used -= {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    reached = max((place for place, one in enumerate(layers) if id(one) in used), default=0)
+    return max(1, sum(sizes[: reached + 1])) / max(1, sum(sizes))
+
+
+def _layers_that_keep_activations(model: torch.nn.Module) -> list[torch.Tensor]:
+    """The weights of each, from the first that trains."""
+    found: list[torch.Tensor] = []
+    trains = False
+    for module in model.modules():
+        for weight in module.parameters(recurse=False):
+            trains |= weight.requires_grad
+            if trains and weight.dim() > 1 and not isinstance(module, torch.nn.Embedding):
+                found.append(weight)
+    return found
+
+
+def _tensors_among(values: Any) -> list[torch.Tensor]:
+    """Only types are asked, since `isinstance` would wake lazy objects."""
+    values = list(values)
+    values += [item for value in values if type(value) in (tuple, list) for item in value[-LAST_ITEMS:]]
+    return [value for value in values if issubclass(type(value), torch.Tensor)]

@@ -1,0 +1,105 @@
+"""The exact sizes of the weights, the gradients and the optimisers' state. Reading them changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from gpu_callbacks.model.facts import Holders
+from gpu_callbacks.model.units import MIB
+from gpu_callbacks.record.discovery import instances_of
+
+
+class Trainee:
+    """A model and its optimisers, as far as they are on one GPU."""
+
+    def __init__(self, model: torch.nn.Module, optimizers: Iterable[Any], device: str) -> None:
+        self.model, self._device = model, torch.device(device)
+        self.optimizers = [_innermost(one) for one in optimizers]
+        optimised = (weight for one in self.optimizers for weight in _weights_of(one))
+        self._all = list({id(one): one for one in (*model.parameters(), *optimised)}.values())
+        self.weights = self._on_the_gpu(self._all)
+
+    @property
+    def is_readable(self) -> bool:
+        """False for sharded and lazy weights, and for those that a tensor subclass packs."""
+        return all(_is_plain(one) and not torch.nn.parameter.is_lazy(one) for one in self._all)
+
+    @property
+    def has_state(self) -> bool:
+        return any(any(one.state.values()) for one in self.optimizers)
+
+    def holders(self) -> Holders:
+        state = (tensor for one in self.optimizers for tensor in _tensors_in(list(one.state.values())))
+        trainable = [weight for weight in self.weights if weight.requires_grad]
+        switch = getattr(type(self.model), "gradient_checkpointing_enable", None)
+        return Holders(
+            weights_mib=self._mib([*self.weights, *self.model.buffers()]),
+            trainable_mib=round(sum(one.numel() * one.element_size() for one in trainable) / MIB, 3),
+            gradients_now_mib=self._mib(weight.grad for weight in trainable),
+            optimizer_mib=self._mib(state) if self.optimizers else None,
+            optimizer=_name_of(self.optimizers[0]) if self.optimizers else None,
+            updates_all_at_once=any(map(_updates_all_at_once, self.optimizers)),
+            can_checkpoint=switch is not None and not _checkpoints(self.model),
+        )
+
+    def _on_the_gpu(self, tensors: Iterable[Any]) -> list[torch.Tensor]:
+        with torch._C.DisableTorchFunctionSubclass():
+            return [one for one in tensors if one is not None and _is_plain(one) and one.device == self._device]
+
+    def _mib(self, tensors: Iterable[Any]) -> float:
+        """Tied weights and other views of one block count once."""
+        with torch._C.DisableTorchFunctionSubclass():
+            storages = [one.untyped_storage() for one in self._on_the_gpu(tensors)]
+        return round(sum({one.data_ptr(): one.nbytes() for one in storages}.values()) / MIB, 3)
+
+
+def optimizers_on_the_heap(model: torch.nn.Module) -> list[Any]:
+    own = set(map(id, model.parameters()))
+    found = [one for one in instances_of((torch.optim.Optimizer,)) if "param_groups" in vars(one)]
+    return [one for one in found if not own.isdisjoint(map(id, _weights_of(one)))]
+
+
+def _innermost(optimizer: Any) -> Any:
+    """accelerate and Lightning wrap it as `optimizer`, and fastai as `opt`."""
+    while (inner := vars(optimizer).get("optimizer") or vars(optimizer).get("opt")) is not None:
+        optimizer = inner
+    return optimizer
+
+
+def _weights_of(optimizer: Any) -> Iterator[torch.Tensor]:
+    return (weight for group in optimizer.param_groups for weight in group["params"])
+
+
+def _name_of(optimizer: Any) -> str:
+    """With what decides how much state it keeps. fastai's optimisers are one class, with different steps."""
+    if steps := vars(optimizer).get("cbs"):
+        names = {getattr(step, "__name__", getattr(getattr(step, "func", None), "__name__", "")) for step in steps}
+        return "Adam" if "average_sqr_grad" in names else "SGD with momentum" if "average_grad" in names else "SGD"
+    name = type(optimizer).__name__
+    has_momentum = any(group.get("momentum") for group in optimizer.param_groups)
+    return "SGD with momentum" if name == "SGD" and has_momentum else name
+
+
+def _updates_all_at_once(optimizer: Any) -> bool:
+    """On a GPU, torch's optimisers do so by default."""
+    defaults = vars(optimizer).get("defaults", {})
+    return defaults.get("foreach", False) is not False and not defaults.get("fused")
+
+
+def _checkpoints(model: torch.nn.Module) -> bool:
+    return any(vars(module).get("gradient_checkpointing") for module in model.modules())
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item)
