@@ -1,6 +1,6 @@
 """Our account of memory on the simulator, against the peaks of allocated memory that a real Tesla T4 reached.
 
-They were measured by Himanshu Janbandhu for torch-preflight (MIT), with torch 2.11, AdamW and autocast.
+They were measured by Himanshu Janbandhu for torch-preflight (MIT), with torch 2.11, AdamW and bfloat16 autocast.
 """
 
 import pytest
@@ -21,7 +21,7 @@ PEAKS_MIB = {
     ("resnet50", (16, 3, 224, 224)): 1067.4,
     ("resnet50", (32, 3, 224, 224)): 1754.7,
 }
-T4 = {"memory_mb": 15360, "tflops": 10_000}
+T4 = {"memory_mb": 15360, "cc": 7.5, "tflops": 10_000}
 
 
 def model_and_loss(name):
@@ -44,7 +44,7 @@ def fit(name, shape):
     with GPUDiag(verbose=False) as diag:
         for x in diag.track([batch] * 5, model=model):
             optimizer.zero_grad()
-            with torch.autocast("cuda"):
+            with torch.autocast("cuda", torch.bfloat16):
                 loss = loss_of(model, x)
             loss.backward()
             optimizer.step()

@@ -11,6 +11,7 @@ from gpu_callbacks.record.discovery import weights_behind
 
 MOST_NODES = 200_000  # of the step's graph: more than the largest language models have
 LAST_ITEMS = 4  # of a tuple or a list: enough for a layer's arguments, and quick for a list of files
+COPIES_OF_THE_OUTPUT = 3  # the loss casts the logits and takes their softmax, which over a vocabulary are large
 _PASS_CALLS_ON = ("torch._tensor", "torch.overrides", "fastai.torch_core")
 
 
@@ -45,6 +46,8 @@ def forward_share(error: BaseException, model: torch.nn.Module) -> float:
     linear = [one for one in layers if one.dim() == 2]
     is_convolutional = len(linear) < len(layers) / 2
     sizes = [1 if is_convolutional else max(one.shape) * (one.dim() == 2) for one in layers]
+    if sizes and not is_convolutional:
+        sizes[-1] *= COPIES_OF_THE_OUTPUT
     # A layer that shares its weights with an embedding is in the graph before it has run.
     used -= {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     reached = max((place for place, one in enumerate(layers) if id(one) in used), default=0)
