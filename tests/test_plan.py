@@ -159,6 +159,12 @@ def test_no_larger_batch_where_the_hosts_work_grows_with_it():
     assert change(at(3, 4, "operator", loop_over="batch")) == {} != change(launching(4, busy=False))
 
 
+def test_a_gpu_time_too_short_to_see_is_not_called_zero():
+    report = report_of(steps=600, gpu_ms=0.05, host_ms=1.2, sites=[launching(1.2, busy=False)])
+    small = finding(report, "gpu.small-batches")
+    assert small.evidence["gpu_ms"] is None and " 0 ms" not in small.detail
+
+
 def test_a_cure_that_gains_far_more_than_workers_comes_first():
     def fix(cores):
         sites = [fetching(100, below=["pandas.core.indexing._LocationIndexer.__getitem__"]), waiting(40)]

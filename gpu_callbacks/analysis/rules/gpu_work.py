@@ -109,11 +109,10 @@ def steps_too_small(fit: Evidence) -> Offer | None:
     elif factor:
         change, fix = {"batch_size": int(size * factor)}, fixes.with_larger_batches(factor, stages)
         advice = f"{fit.framework.loader_call(change)}\n{_effect_on_updates(fit, int(size), factor)}"
-    step_ms, gpu_ms = per_step_ms(fit, host_s(launching)), round(1000 * fit.workload.train.gpu_s, 2)
-    detail = (
-        f"Python needs {millis(step_ms)} to send a step's work to the GPU, "
-        f"which finishes it in {millis(gpu_ms)} and waits."
-    )
+    step_ms = per_step_ms(fit, host_s(launching))
+    gpu_ms = round(1000 * fit.workload.train.gpu_s, 2) or None  # no sample found the GPU at work, yet it did some
+    finishes = f"in {millis(gpu_ms)}" if gpu_ms else "as fast as it comes,"
+    detail = f"Python needs {millis(step_ms)} to send a step's work to the GPU, which finishes it {finishes} and waits."
     finding = Finding(
         "gpu.small-batches",
         "Steps are too small to fill the GPU",
