@@ -26,6 +26,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+import torch
+
 from gpu_callbacks.adapters.patch import Patch
 
 # These write logs, or caches that hold nothing of a trial and would break if some of their files were removed.
@@ -54,8 +56,8 @@ class FileGuard:
             for owner, name, handler in self._functions():
                 if hasattr(owner, name):
                     stack.enter_context(Patch(owner, name, partial(self._call, handler), decorate=staticmethod))
-            scripted = sys.modules["torch.jit"].RecursiveScriptModule
-            stack.enter_context(Patch(scripted, "save", partial(self._call, self._write_script)))
+            for module_class in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):  # traced, and scripted
+                stack.enter_context(Patch(module_class, "save", partial(self._call, self._write_script)))
             stack.callback(_wait_for_new_threads, set(threading.enumerate()))
             self._exit = stack.pop_all()
         return self
