@@ -102,6 +102,7 @@ ATTRIBUTES = {
     "torch._inductor.utils": "fresh_inductor_cache",
     "torch.autograd": "_engine_run_backward backward.accumulate_grad",
     "torch.distributed.distributed_c10d": "_get_default_store",
+    "torch.jit._script": "RecursiveScriptModule ScriptModule",
     "torch.nn.modules.module": "Module._buffers Module._compiled_call_impl Module._modules Module._parameters",
     "torch.optim.lr_scheduler": "ChainedScheduler._schedulers SequentialLR._schedulers",
     "torch.serialization": "_open_zipfile_writer",

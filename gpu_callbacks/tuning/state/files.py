@@ -26,7 +26,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-import torch
+from torch.jit._script import RecursiveScriptModule, ScriptModule
 
 from gpu_callbacks.adapters.patch import Patch
 
@@ -56,7 +56,7 @@ class FileGuard:
             for owner, name, handler in self._functions():
                 if hasattr(owner, name):
                     stack.enter_context(Patch(owner, name, partial(self._call, handler), decorate=staticmethod))
-            for module_class in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):  # traced, and scripted
+            for module_class in (ScriptModule, RecursiveScriptModule):  # traced, and scripted
                 stack.enter_context(Patch(module_class, "save", partial(self._call, self._write_script)))
             stack.callback(_wait_for_new_threads, set(threading.enumerate()))
             self._exit = stack.pop_all()
