@@ -71,6 +71,21 @@ def after_running_out(job, size, limit):
     return found.evidence.get("cause"), bool(advised) and fits(job, batch_size=advised, accumulation=2), advised / limit
 
 
+def savings(jobs, **cure):
+    """The share of the activations that a cure saves, in each job."""
+    return [1 - fit(job, **cure)[0].memory["activations"] / fit(job)[0].memory["activations"] for job in jobs]
+
+
+def print_savings(jobs):
+    reads_tokens = [job for job in jobs if isinstance(memory_jobs.MODELS[job.model][1], int)]
+    for name, shares in (
+        ("Mixed precision", savings([job for job in jobs if not job.half], half=True)),
+        ("Checkpointing", savings([job for job in reads_tokens if job.model != "checkpointed"], checkpointing=True)),
+    ):
+        low, middle, high = min(shares), statistics.median(shares), max(shares)
+        print(f"{name} saves {middle:.0%} of the activations in the median, {low:.0%} to {high:.0%} in {len(shares)}.")
+
+
 def score(job):
     report, demand, _ = fit(job)
     if not report.largest_batch:
@@ -104,6 +119,8 @@ def main():
         end=" ",
     )
     print(f"at {statistics.median(advised):.0%} of the limit in the median.")
+    if jobs[: len(JOBS["seen"])] == JOBS["seen"]:
+        print_savings(JOBS["seen"])
     return int(not (all(fitted) and all(cured)))
 
 

@@ -29,6 +29,7 @@ class Job:
     optimizer: str = "adamw"  # fastai uses its own Adam
     half: bool = False
     accumulation: int = 1
+    checkpointing: bool = False
 
     def __str__(self):
         extras = ["half"] * self.half + [f"x{self.accumulation}"] * (self.accumulation > 1)
@@ -159,6 +160,8 @@ def train(job, diag):
     make, shape = MODELS[job.model]
     with torch.device("cuda"):
         model = Loss(make()).train()
+    if job.checkpointing:
+        model.model.gradient_checkpointing_enable({"use_reentrant": False})
     data = Samples(shape, job.batch_size, max(STEPS, 2 * job.accumulation + 1))
     loader = DataLoader(data, job.batch_size, collate_fn=data.collate)
     optimizer = OPTIMIZERS[job.optimizer]([weight for weight in model.parameters() if weight.requires_grad])

@@ -246,8 +246,13 @@ def test_no_largest_batch_while_memory_grows(gpu):
 def test_a_stored_run_has_the_same_account(gpu, tmp_path, name):
     report = gpu(lambda: report_of(layers(), {"out": name}), **FAST)
     run = load(tmp_path / name)
-    assert report.largest_batch and (run.report.memory, run.report.largest_batch) == (report.memory, report.largest_batch)
+    assert report.largest_batch and (run.report.memory, run.report.largest_batch) == (
+        report.memory,
+        report.largest_batch,
+    )
     assert f"A batch of up to {report.largest_batch:,} fits" in run.to_html(tmp_path / "page.html").read_text()
+    (panel,) = (axes for axes in run.plot().axes if axes.get_label() == "memory")
+    assert "weights 64 MiB" in panel.get_title("left") and "peak within a step" in panel.get_legend_handles_labels()[1]
 
 
 def test_an_activation_as_large_as_a_weight_is_taken_to_grow():

@@ -7,7 +7,7 @@ from gpu_callbacks.analysis.calltree import Weighted, grouped, own_line, total
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.ledger import Entry, idle_s
 from gpu_callbacks.analysis.predict.memory import batch_size_of, measured_demand, outside_mib
-from gpu_callbacks.analysis.timeline import STAGES, known
+from gpu_callbacks.analysis.timeline import STAGES, Timeline, known
 from gpu_callbacks.model.facts import Site
 from gpu_callbacks.model.report import MEMORY_PARTS, TIME_PARTS, IdleLine
 
@@ -43,7 +43,7 @@ def _part_of(entry: Entry) -> str | None:
     return "other" if outside_steps else None
 
 
-def memory_parts(fit: Evidence) -> dict[str, float | None]:
+def memory_parts(fit: Timeline) -> dict[str, float | None]:
     """In MiB. Each is its own size, and they do not all peak together."""
     parts: dict[str, float | None] = dict.fromkeys(MEMORY_PARTS)
     holders, census, demand = fit.facts.holders, fit.facts.census, measured_demand(fit)
@@ -59,7 +59,7 @@ def memory_parts(fit: Evidence) -> dict[str, float | None]:
         lasting_mib = holders.weights_mib + (holders.optimizer_mib or 0) + census.leftovers_mib
         peak_mib, reserved_mib = demand.peak_mib(size), known(fit.steps.mem_reserved_mib.max())
         parts |= {
-            "activations": size * max(each for _, each in demand.moments),
+            "activations": census.activations_mib,
             "temporary": max(fixed for fixed, _ in census.moments) - lasting_mib - holders.trainable_mib,
             "leftovers": census.leftovers_mib + since_mib,
             "cache": None if reserved_mib is None else reserved_mib - peak_mib,

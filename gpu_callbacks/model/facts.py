@@ -147,6 +147,10 @@ class Census:
     inputs_vary: bool = False  # in size, among these steps
     longest_inputs: float = 1.0  # the growing part of the fit's heaviest step, as a multiple of that in `moments`
 
+    @property
+    def activations_mib(self) -> float:
+        return self.longest_inputs * max(growing for _, growing in self.moments)
+
 
 @dataclass
 class Line:

@@ -16,11 +16,12 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from gpu_callbacks.analysis.accounts import memory_parts
 from gpu_callbacks.analysis.sources import evidence_of
 from gpu_callbacks.analysis.timeline import Timeline
 from gpu_callbacks.model.tables import RunData
-from gpu_callbacks.model.units import millis, percent
-from gpu_callbacks.render.text import printable
+from gpu_callbacks.model.units import memory, millis, percent
+from gpu_callbacks.render.text import memory_shares, printable
 
 BINS = 400  # about one for two pixels
 STEPS_PER_BIN = 8  # workers deliver in bursts, so single steps would draw a comb
@@ -204,8 +205,20 @@ def _memory(axes: Axes, track: _Track) -> str | None:
         return _why_unknown(track, "memory")
     for index, size in enumerate(sizes[-MOST_NAMED_GPUS:]):
         axes.axhline(size / scale, color=GREY, linestyle="--", linewidth=1, label="" if index else "card's size")
+    _account(axes, track, scale)
     axes.set(ylabel=f"memory, {unit}", ylim=(0, 1.08 * peak / scale or 1))
     return None
+
+
+def _account(axes: Axes, track: _Track, scale: float) -> None:
+    """Memory is read between steps, so the lines miss each step's peak. The title is the last fit's account."""
+    accounts = [memory_parts(fit) for fit in track.fits]
+    spans = zip(accounts, track.starts, [*track.starts[1:], track.end], strict=True)
+    if peaks := [(parts["peak"] / scale, start, end) for parts, start, end in spans if parts["peak"]]:
+        axes.hlines(*zip(*peaks, strict=True), color=BLUE, linestyle=":", label="peak within a step")
+    if holders := memory_shares(accounts[-1]):
+        title = " · ".join(f"{name} {memory(mib)}" for name, mib in holders)
+        axes.set_title(title, loc="left", color=GREY, fontsize=9)
 
 
 def _split(axes: Axes, track: _Track) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 import unicodedata
+from collections.abc import Mapping
 from dataclasses import replace
 
 from gpu_callbacks.analysis.advice.frameworks import framework_of
@@ -20,9 +21,13 @@ MOST_IDLE_LINES = 5  # the page and to_dict() have more
 SMALLEST_SHOWN_GAIN = 1.05  # outside the plan, less is within the error of a prediction
 UNEXPLAINED_SHARE = 0.2  # of the fit
 SMALLEST_MEMORY_SHARE = 0.05  # of the peak: smaller parts would make the line long, and are in `Report.memory`
-_MEMORY_WORDS = {
-    **{name: name for name in ("activations", "weights", "gradients")},
-    **{"optimizer": "optimiser", "temporary": "scratch", "leftovers": "other tensors"},
+MEMORY_WORDS = {
+    "activations": "activations",
+    "optimizer": "optimiser",
+    "weights": "weights",
+    "gradients": "gradients",
+    "temporary": "scratch",
+    "leftovers": "other tensors",
     "other_processes": "other processes",
 }
 _NUMBERS = ("No", "One", "Two", "Three", "Four", "Five", "Six")
@@ -74,17 +79,20 @@ def time_shares(report: Diagnosis) -> list[tuple[str, float]]:
     return sorted((share for share in shares if share[1] >= 0.5 and report.steps), key=lambda share: -share[1])
 
 
-def memory_lines(report: Diagnosis) -> list[str]:
-    """What holds the card, largest first, and the batch that would fit."""
-    if report.memory["peak"] is None:
+def memory_shares(account: Mapping[str, float | None]) -> list[tuple[str, float]]:
+    """The larger holders of memory and their MiB, largest first."""
+    if not (peak := account["peak"]):
         return []
-    sizes = {name: mib for name in _MEMORY_WORDS if (mib := report.memory[name] or 0)}
-    shown = [name for name in sizes if sizes[name] >= SMALLEST_MEMORY_SHARE * report.memory["peak"]]
-    parts = [f"{_MEMORY_WORDS[name]} {memory(sizes[name])}" for name in sorted(shown, key=lambda name: -sizes[name])]
-    lines = ["memory: " + " · ".join(parts)]
-    if report.largest_batch:
-        lines.append(f"A batch of up to {report.largest_batch:,} fits; yours is {report.batch_size:,}")
-    return lines
+    sizes = [(word, account[name] or 0) for name, word in MEMORY_WORDS.items()]
+    return sorted((one for one in sizes if one[1] >= SMALLEST_MEMORY_SHARE * peak), key=lambda one: -one[1])
+
+
+def room_for_batches(report: Diagnosis) -> str:
+    """For a report that has the account of memory."""
+    peak = f"A step needs {memory(report.memory['peak'] or 0)}."
+    if not report.largest_batch:
+        return peak
+    return f"{peak} A batch of up to {report.largest_batch:,} fits; yours is {report.batch_size:,}."
 
 
 def where(location: Location) -> str:
@@ -203,6 +211,16 @@ def _bar(share_pct: float) -> str:
     return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
 
 
+def _bars(report: Diagnosis) -> list[str]:
+    """Where the time went, and below it what holds the memory. A full bar of memory is the whole card."""
+    time = "   ".join(f"{name} {_bar(share)} {share:.0f}%" for name, share in time_shares(report))
+    if not (holders := memory_shares(report.memory)):
+        return [time] if time else []
+    card_mib = report.mem_total_mib or sum(mib for _, mib in holders)
+    held = "   ".join(f"{name} {_bar(100 * mib / card_mib)} {memory(mib)}" for name, mib in holders)
+    return [f"time    {time}", f"memory  {held}", f"        {room_for_batches(report)}"]
+
+
 def _title(mark: str, title: str, name: str) -> str:
     return f"{mark} {title}".ljust(WIDTH - len(name) - 22) + f"  {name}"
 
@@ -242,9 +260,7 @@ def _findings(report: Diagnosis) -> list[str]:
 
 def report_text(report: Diagnosis) -> str:
     lines = ["GPUDiag  " + " · ".join(figures(report))]
-    if shares := time_shares(report):
-        lines.append("  " + "   ".join(f"{name} {_bar(share)} {share:.0f}%" for name, share in shares))
-    lines += [f"  {line}" for line in (*memory_lines(report), *side_by_side(report))]
+    lines += [f"  {line}" for line in (*_bars(report), *side_by_side(report))]
     if report.summary:
         headline, _, rest = report.summary.partition(". ")
         lines.append(_title("✓" if report.verdict == "healthy" else "?", headline, report.verdict))

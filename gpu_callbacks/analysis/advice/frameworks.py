@@ -48,7 +48,7 @@ class Framework:
         "Validate under torch.no_grad(), keep no outputs on the GPU, and use smaller validation batches"
     )
     adafactor: str = "torch.optim.Adafactor"
-    recompute: str = "model.gradient_checkpointing_enable()"
+    lean_optimizer: str = "foreach=False in the optimiser"
     no_anomaly_mode: str = ""
     callback_cures: Mapping[str, str] = field(default_factory=dict)  # by the end of the callback's name
     checkpoint_callback: str | None = ""  # None where the framework saves outside any callback
@@ -206,7 +206,7 @@ TRANSFORMERS = Framework(
         "If it fails on the first batch, lower per_device_eval_batch_size"
     ),
     adafactor='TrainingArguments(..., optim="adafactor")',
-    recompute="TrainingArguments(..., gradient_checkpointing=True)",
+    lean_optimizer='TrainingArguments(..., optim="adamw_torch_fused")',
     less_validation=(
         'Evaluate less often: raise eval_steps= in TrainingArguments(..., eval_strategy="steps")\n'
         "Or give Trainer a part of the set as eval_dataset=. Its metrics get noisier"

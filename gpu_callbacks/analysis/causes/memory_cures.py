@@ -17,20 +17,23 @@ MOST_SHRINKING = 16  # if so much smaller a batch would not fit either, the batc
 
 
 def lighter_training(fit: Evidence, card: FullCard, step: FailedStep) -> list[str]:
-    adafactor, adapters = step.weights + step.gradients, step.weights
-    cures = [
-        (
-            step.scratch,
-            step.model - step.scratch,
-            "Give the optimiser fused=True or foreach=False, for the same updates",
-        ),
-        (step.state, adafactor, f"Use {fit.framework.adafactor}. It is another optimiser, so check the loss"),
-        (step.gradients > step.weights / 2, adapters, "Freeze most layers, or train LoRA adapters"),
-    ]
+    """The cures that shrink what no batch size changes, each only if that then fits."""
+    framework, cures = fit.framework, {}
+    if step.scratch:
+        cures[f"use {framework.lean_optimizer}, which gives the same updates"] = step.model - step.scratch
+    if step.state > step.gradients / 2:
+        cures[f"use {framework.adafactor}, and check the loss, as it is another optimiser"] = (
+            step.weights + step.gradients
+        )
+    if step.gradients > step.weights / 2:
+        cures["freeze most layers, or train LoRA adapters"] = step.weights
     usable_mib = (card.room - step.leftovers) / (1 + FRAGMENTATION)
-    fix = [f"{cure} ({memory(mib)} before any batch)" for helps, mib, cure in cures if helps and mib < usable_mib]
-    fix = [*fix[:1], *(f"Or {line[0].lower()}{line[1:]}" for line in fix[1:])]
-    return fix or ["Use a smaller or a quantised model, or a larger card"]
+    fitting = [f"{cure}: {memory(mib)} before any batch" for cure, mib in cures.items() if mib < usable_mib]
+    return _as_choices(fitting or ["use a smaller or a quantised model, or a larger card"])
+
+
+def _as_choices(cures: list[str]) -> list[str]:
+    return [cures[0][0].upper() + cures[0][1:], *(f"Or {cure}" for cure in cures[1:])]
 
 
 def smaller_batches(
@@ -49,8 +52,10 @@ def smaller_batches(
     keep = fit.framework.accumulation.format(samples=size * fit.facts.accumulation, factor=factor)
     change = {"batch_size": smaller} if loader.batch_size and not loader.has_batch_sampler else {}
     setting = fit.framework.spelled(change) if change else f"batches of {smaller} from your sampler or dataset"
-    lines = [f"Try {setting}, with {keep} to keep the effective batch"]
-    return ([f"{lines[0]}. Even that may not fit"], {}) if most < 1 else (lines, change)
+    advice = f"Try {setting}, with {keep} to keep the effective batch"
+    if most < 1:
+        return [f"{advice}. Even that may not fit: then use shorter inputs"], {}
+    return [advice + (f". It needs up to {memory(step.demand(size).peak_mib(smaller))}" if step else "")], change
 
 
 def _nearest_divisor(size: int, most: int) -> int:
@@ -67,11 +72,13 @@ def _factor_by_the_request(size: int, wanted_mib: float | None, room_mib: float)
 
 
 def fewer_activations(fit: Evidence) -> list[str]:
-    """Only what is known to be off."""
+    """Only what is known to be off. What each saves is the median of `make memory`."""
     cures, holders = [], fit.facts.holders
     if fit.facts.model.reduced_precision is False:
         has_bf16 = int((fit.facts.card.capability or "0").split(".")[0]) >= FIRST_WITH_BF16
-        cures.append(f"Mixed precision saves memory too: {fit.framework.bf16 if has_bf16 else fit.framework.fp16}")
+        setting = fit.framework.bf16 if has_bf16 else fit.framework.fp16
+        cures += ["Mixed precision saves about a quarter of what a batch needs:", setting]
     if holders and holders.can_checkpoint:
-        cures.append(f"Checkpointing saves much more, and makes steps about a third longer: {fit.framework.recompute}")
+        cures += ["Checkpointing saves about half of what a batch needs, and makes steps about a third longer:"]
+        cures += ['gradient_checkpointing_enable({"use_reentrant": False}) on your Hugging Face model']
     return cures

@@ -34,7 +34,6 @@ class Trainee:
     def holders(self) -> Holders:
         state = (tensor for one in self.optimizers for tensor in _tensors_in(list(one.state.values())))
         trainable = [weight for weight in self.weights if weight.requires_grad]
-        switch = getattr(type(self.model), "gradient_checkpointing_enable", None)
         return Holders(
             weights_mib=self._mib([*self.weights, *self.model.buffers()]),
             trainable_mib=round(sum(one.numel() * one.element_size() for one in trainable) / MIB, 3),
@@ -42,7 +41,7 @@ class Trainee:
             optimizer_mib=self._mib(state) if self.optimizers else None,
             optimizer=_name_of(self.optimizers[0]) if self.optimizers else None,
             updates_all_at_once=any(map(_updates_all_at_once, self.optimizers)),
-            can_checkpoint=switch is not None and not _checkpoints(self.model),
+            can_checkpoint=_could_checkpoint(self.model),
         )
 
     def _on_the_gpu(self, tensors: Iterable[Any]) -> list[torch.Tensor]:
@@ -89,8 +88,11 @@ def _updates_all_at_once(optimizer: Any) -> bool:
     return defaults.get("foreach", False) is not False and not defaults.get("fused")
 
 
-def _checkpoints(model: torch.nn.Module) -> bool:
-    return any(vars(module).get("gradient_checkpointing") for module in model.modules())
+def _could_checkpoint(model: torch.nn.Module) -> bool:
+    """Hugging Face's models have the switch, and may lie within a LightningModule or an adapter's wrapper."""
+    modules = list(model.modules())
+    has_switch = any(getattr(type(module), "supports_gradient_checkpointing", False) is True for module in modules)
+    return has_switch and not any(vars(module).get("gradient_checkpointing") for module in modules)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
