@@ -113,14 +113,14 @@ def test_a_batch_much_larger_than_the_earlier_ones_is_named(gpu):
     assert found.evidence["cause"] == "large-input" and "max_length" in found.fix
 
 
-def test_t5_at_a_batch_of_one_is_told_sixteen(gpu):
+def test_t5_at_a_batch_of_one_is_told_sixteen(replayed):
     """On a real RTX 3090 that was 14 times as fast (transformers#14608)."""
 
     def job():
         import memory_jobs
 
         memory_jobs.STEPS = 130
-        return outcome("t5", "transformers", 1)
+        outcome("t5", "transformers", 1)
 
-    report = gpu(job, memory_mb=24 * 1024, **FAST)
+    report = replayed(job, memory_mb=24 * 1024, tflops=20, pcie_generation=4).report
     assert finding(report, "gpu.small-batches").change == {"batch_size": 16} and report.largest_batch >= 16

@@ -9,7 +9,7 @@ from helpers import finding, ids, problems, unchecked
 from synthetic import report_of, steady_run
 
 from gpu_callbacks.analysis.rule import RULES
-from gpu_callbacks.model.facts import Failure, Line, Loader, Machine, Site
+from gpu_callbacks.model.facts import Census, Failure, Line, Loader, Machine, Site
 from gpu_callbacks.render.report import report_on
 
 IN_A_MODULE = ["torch.nn.modules.module.Module._call_impl", "torch.nn.modules.linear.Linear.forward"]
@@ -157,6 +157,17 @@ def test_no_larger_batch_where_the_hosts_work_grows_with_it():
         return finding(report_of(steps=1000, gpu_ms=1, host_ms=14, sites=sites), "gpu.small-batches").change
 
     assert change(at(3, 4, "operator", loop_over="batch")) == {} != change(launching(4, busy=False))
+
+
+def test_the_time_to_start_each_kernel_does_not_grow_with_the_batch():
+    def advised(allocations):
+        census = Census([(500.0, 10.0)], allocations, resting_mib=500)
+        sites = [launching(80, busy=False), launching(20)]
+        return finding(report_of(gpu_ms=20, host_ms=100, sites=sites, census=census), "gpu.small-batches")
+
+    few, many = advised(100), advised(5000)  # 5,000 kernels take half of the GPU's 20 ms
+    assert (few.change, many.change) == ({"batch_size": 256}, {"batch_size": 512})
+    assert many.speedup == pytest.approx(16 * 100 / (10 + 16 * 10), rel=0.1)
 
 
 def test_a_gpu_time_too_short_to_see_is_not_called_zero():

@@ -20,6 +20,9 @@ SHARED_CORE_YIELD = 0.85  # the useful share of the cores' time when the trainin
 FRAGMENTATION = 0.04  # this share of that peak
 SPARE_BLOCKS = 1.5  # and this many of the step's largest block, which needs a free segment in one piece
 
+# In real traces from V100, A100 and RTX 2080 Ti cards, the shortest kernels take 1 to 3 µs.
+SHORTEST_KERNEL_S = 2e-6  # what a kernel takes however little it computes
+
 # Not measured by us.
 CONTEXT_MIB = 1024.0  # the most that CUDA's context takes, where the driver does not say; a real T4's takes 135
 SECOND_THREAD_YIELD = 0.3  # what a core's second hyperthread adds to it at best, by Intel's own figure

@@ -141,6 +141,7 @@ class Census:
     """From the allocations of a few steady training steps."""
 
     moments: list[tuple[float, float]] = field(default_factory=list)  # MiB that are fixed, and that grow with the batch
+    allocations: int = 0  # in one step; nearly each is the output of a kernel
     largest_block_mib: float = 0.0  # of those that grow
     leftovers_mib: float = 0.0  # tensors that outlive a step, and are not among the `Holders`
     resting_mib: float = 0.0  # the most that was allocated between these steps
@@ -205,6 +206,7 @@ class Failure:
     # The rest are known only where the GPU's memory ran out.
     phase: str | None = None  # forward, backward or optimizer
     batch_size: int | None = None  # of the step that failed
+    in_half_precision: bool | None = None  # by the types that ran in that step
     before_training_mib: float | None = None  # allocated as the first pass over a loader began
     forward_share: float | None = None  # how much of the step's activations had been made
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import gc
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain, compress, repeat, starmap
 from typing import Any, NamedTuple
 
@@ -41,17 +41,19 @@ def discover(tensors: Iterable[Any], search_heap: bool) -> Trained:
 
 
 def weights_behind(tensors: list[torch.Tensor], most_nodes: int = MOST_NODES) -> list[torch.Tensor]:
-    weights = [tensor for tensor in tensors if tensor.grad_fn is None]
+    leaves = [node.variable for node in nodes_behind(tensors, most_nodes) if type(node).__name__ == "AccumulateGrad"]
+    return [tensor for tensor in tensors if tensor.grad_fn is None] + leaves
+
+
+def nodes_behind(tensors: list[torch.Tensor], most_nodes: int) -> Iterator[Any]:
+    """Those of autograd's graph, the nearest first."""
     seen: set[Any] = {tensor.grad_fn for tensor in tensors} - {None}
     waiting = deque(seen)
     while waiting and len(seen) < most_nodes:
-        node = waiting.popleft()
-        if type(node).__name__ == "AccumulateGrad":
-            weights.append(node.variable)
+        yield (node := waiting.popleft())
         earlier = {one for one, _ in node.next_functions if one is not None} - seen
         seen |= earlier
         waiting += earlier
-    return weights
 
 
 def instances_of(classes: tuple[type, ...]) -> list[Any]:

@@ -226,6 +226,7 @@ class Instruments:
 
     def _look_at_the_failed_step(self, error: BaseException, facts: Failure) -> None:
         facts.phase, facts.batch_size = failure.phase_of(error), self.timer.batch_size
+        facts.in_half_precision = failure.ran_in_half_precision(error)
         facts.before_training_mib = self._before_training_mib
         trainee = self.census.trainee(or_model=failure.model_in(error))
         if trainee and trainee.is_readable:

@@ -74,7 +74,7 @@ def _factor_by_the_request(size: int, wanted_mib: float | None, room_mib: float)
 def fewer_activations(fit: Evidence) -> list[str]:
     """Only what is known to be off. What each saves is the median of `make memory`."""
     cures, holders = [], fit.facts.holders
-    if fit.facts.model.reduced_precision is False:
+    if fit.facts.failure and fit.facts.failure.in_half_precision is False:
         has_bf16 = int((fit.facts.card.capability or "0").split(".")[0]) >= FIRST_WITH_BF16
         setting = fit.framework.bf16 if has_bf16 else fit.framework.fp16
         cures += ["Mixed precision saves about a quarter of what a batch needs:", setting]

@@ -10,7 +10,7 @@ from gpu_callbacks.analysis.activity import LOADING, Activity
 from gpu_callbacks.analysis.ledger import Entry, Ledger, host_s, idle_s
 from gpu_callbacks.analysis.predict.workload import Cause, Stage, Work, Workers, Workload
 from gpu_callbacks.analysis.timeline import STAGES, Timeline, weighted_mean
-from gpu_callbacks.model.assumptions import SECOND_THREAD_YIELD
+from gpu_callbacks.model.assumptions import SECOND_THREAD_YIELD, SHORTEST_KERNEL_S
 
 WAITING = "waiting for the GPU"
 WAITING_SHARE = 0.2  # of the GPU's time: a host that waits for less is what limits the step
@@ -113,10 +113,12 @@ def _stage(timeline: Timeline, ledger: Ledger, name: str) -> Stage:
         del host[WAITING]
         serial |= {*host, Activity.LAUNCH, Activity.HANDOVER}
     passes = max(1, int(rows["first"].sum()) + int(not rows["first"].iloc[0]))
+    census = timeline.facts.census
     stage = Stage(
         steps=steps,
         passes=passes,
         gpu_s=gpu_s / steps,
+        fixed_gpu_s=census.allocations * SHORTEST_KERNEL_S if census and name == "train" else 0.0,
         copy_s=copy_s / steps,
         host=host,
         launched_s=_launched_s(entries, steps, timeline.loader(name).holds_cuda),

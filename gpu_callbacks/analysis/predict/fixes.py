@@ -95,16 +95,17 @@ def without_workers() -> Fix:
 
 
 def with_larger_batches(factor: float, stages: tuple[str, ...], for_free: bool = False) -> Fix:
-    """Launching is paid once a step. All else is taken to grow with the batch, unless it comes `for_free`."""
+    """Launching and starting each kernel are paid once a step. All else grows with the batch, unless `for_free`."""
 
     def change(stage: Stage) -> Stage:
         growth, gpu_s = 1 if for_free else factor, stage.gpu_s
+        growing_gpu_s = max(0.0, gpu_s - stage.fixed_gpu_s)
         growing = {*stage.host, *Activity} - set(_ONCE_A_STEP)
         overhead = {cause for cause in growing if 0 < stage.host.get(cause, Work()).seconds < STEP_OVERHEAD_S}
         overhead -= {Activity.WORKERS}
         stage = _scaled(stage, growing - overhead, growth, per_epoch=False)
         stage = _scaled(stage, overhead, 1 + (growth - 1) * OVERHEAD_PER_SAMPLE, per_epoch=False)
-        return replace(stage, steps=stage.steps / factor, gpu_s=gpu_s * growth)
+        return replace(stage, steps=stage.steps / factor, gpu_s=gpu_s + growing_gpu_s * (growth - 1))
 
     return lambda workload: workload.changing(stages, change)
 

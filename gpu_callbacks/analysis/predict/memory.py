@@ -124,7 +124,7 @@ def failed_step(fit: Timeline, failure: Failure, holders: Holders, held_mib: flo
         made += holders.gradients_now_mib
     activations = (made + wanted_mib) / (failure.forward_share or 1)
     is_sgd = (holders.optimizer or "").startswith("SGD")
-    may_cast = fit.facts.model.reduced_precision is not False and fit.facts.model.dtype in ("float32", None)
+    may_cast = failure.in_half_precision is not False and fit.facts.model.dtype in ("float32", None)
     return FailedStep(
         weights=holders.weights_mib,
         gradients=holders.trainable_mib,

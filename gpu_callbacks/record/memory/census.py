@@ -169,6 +169,7 @@ class CensusTaker:
             moments=[
                 (round(readings[0].allocated + fixed / MIB, 2), round(grows / MIB, 3)) for fixed, grows in moments
             ],
+            allocations=min(map(len, steps)),
             largest_block_mib=round(
                 max((one.bytes for step in steps for one in step if one.grows), default=0) / MIB, 3
             ),

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from gpu_callbacks.record.discovery import weights_behind
+from gpu_callbacks.record.discovery import nodes_behind, weights_behind
 
 MOST_NODES = 200_000  # of the step's graph: more than the largest language models have
 LAST_ITEMS = 4  # of a tuple or a list: enough for a layer's arguments, and quick for a list of files
 COPIES_OF_THE_OUTPUT = 3  # the loss casts the logits and takes their softmax, which over a vocabulary are large
+_CAST_BY_AUTOCAST = ("AddmmBackward", "MmBackward", "ConvolutionBackward")
 _PASS_CALLS_ON = ("torch._tensor", "torch.overrides", "fastai.torch_core")
 
 
@@ -39,9 +40,7 @@ def forward_share(error: BaseException, model: torch.nn.Module) -> float:
     The step's graph shows the last layer that ran. Layers are weighed by what they put out: linear ones by their
     width, and convolutions all alike, although the early ones hold more. Frozen layers at the start keep nothing.
     """
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    tensors = [one for frame in frames for one in _tensors_among(frame.f_locals.values()) if one.grad_fn is not None]
-    used = set(map(id, weights_behind(tensors, MOST_NODES)))
+    used = set(map(id, weights_behind(_activations_in(error), MOST_NODES)))
     layers = _layers_that_keep_activations(model)
     linear = [one for one in layers if one.dim() == 2]
     is_convolutional = len(linear) < len(layers) / 2
@@ -52,6 +51,19 @@ def forward_share(error: BaseException, model: torch.nn.Module) -> float:
     used -= {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     reached = max((place for place, one in enumerate(layers) if id(one) in used), default=0)
     return max(1, sum(sizes[: reached + 1])) / max(1, sum(sizes))
+
+
+def ran_in_half_precision(error: BaseException) -> bool | None:
+    """By the types in the step's graph. None if too little of it ran to tell."""
+    nodes = list(nodes_behind(_activations_in(error), MOST_NODES))
+    if any(output.dtype in (torch.float16, torch.bfloat16) for node in nodes for output in node._input_metadata):
+        return True
+    return False if any(node.name().startswith(_CAST_BY_AUTOCAST) for node in nodes) else None
+
+
+def _activations_in(error: BaseException) -> list[torch.Tensor]:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return [one for frame in frames for one in _tensors_among(frame.f_locals.values()) if one.grad_fn is not None]
 
 
 def _layers_that_keep_activations(model: torch.nn.Module) -> list[torch.Tensor]:
