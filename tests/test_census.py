@@ -121,6 +121,40 @@ def test_longer_inputs_after_the_census_lower_the_largest_batch(gpu):
     assert long == pytest.approx(short / 4, rel=0.1)
 
 
+def test_a_heavier_step_now_and_then_lowers_the_largest_batch(gpu):
+    def job(size):
+        def regularise(step):
+            if step % 16 == 0:
+                net(torch.zeros(3 * size, WIDTH, device="cuda")).sum().backward()
+
+        return report_of(net := layers(), size=size, steps=20, after_step=regularise).largest_batch
+
+    card = {"memory_mb": 4096, **FAST}
+    largest_batch = gpu(lambda: job(4000), **card)
+    assert largest_batch > 8000 and gpu(lambda: job(largest_batch), **card)
+
+
+def test_the_largest_batch_keeps_within_the_programs_own_fraction_of_the_card(gpu):
+    def job(size):
+        torch.cuda.set_per_process_memory_fraction(0.1)
+        return report_of(layers(), size=size).largest_batch
+
+    largest_batch = gpu(lambda: job(1000), **FAST)
+    assert largest_batch > 8000 and gpu(lambda: job(largest_batch), **FAST)
+
+
+def test_where_there_is_no_count_the_report_says_why(gpu):
+    def job():
+        net = half_frozen()
+        with GPUDiag(verbose=False) as diag:
+            train(net, diag)
+            train(net.requires_grad_(True), diag, steps=2)
+        return diag.report
+
+    report = gpu(job, **FAST)
+    assert report.largest_batch is None and "too few training steps" in unchecked(report)["gpudiag"]
+
+
 def test_it_is_taken_again_when_layers_are_unfrozen(gpu):
     def job():
         net = half_frozen()

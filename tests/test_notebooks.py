@@ -52,6 +52,12 @@ def test_the_notebook_on_tune_shows_its_table_and_plot(gpu):
     assert_tells(gpu(in_a_forked_kernel("tune")), "ceiling (no loading)", "data:image/png", "Trained with")
 
 
+@needs("lightning")
+def test_the_notebook_on_memory_goes_from_running_out_to_training(gpu):
+    text = gpu(in_a_forked_kernel("out_of_memory"), tflops=1000)
+    assert_tells(text, "It ran out of memory", "accumulate_grad_batches", "A batch of up to", "image/png")
+
+
 @needs("fastai")
 @pytest.mark.any_gpu
 def test_the_notebook_on_fastai_has_our_columns(gpu):

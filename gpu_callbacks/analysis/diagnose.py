@@ -46,7 +46,7 @@ def diagnose(run: RunData, number: int | None = None) -> Diagnosis:
         findings, steps = [replace(one, speedup=None, speedup_limit=None) for one in findings], []
         not_checked.append(NotChecked("gpudiag", fit.why_no_gains))
     largest = None if growth_of(fit) else largest_batch(fit)
-    if facts.why_no_census and not facts.failure:
+    if facts.why_no_census and facts.on_cuda and not facts.failure:
         not_checked.append(NotChecked("gpudiag", f"The largest batch that fits is unknown, as {facts.why_no_census}"))
     leading = next((one.id for one in findings if can_be_the_verdict(one, plan)), None)
     verdict, summary = (leading, "") if leading else without_findings(fit, not_checked, ignored)

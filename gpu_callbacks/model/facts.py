@@ -133,6 +133,7 @@ class Holders:
     optimizer_mib: float | None = None  # its state so far; None where no optimiser was found
     optimizer: str | None = None  # such as "AdamW" or "SGD with momentum"
     updates_all_at_once: bool = False  # with `foreach`, whose scratch is as large as all trainable weights
+    allowed_mib: float | None = None  # to PyTorch, where the program has limited it to a fraction of the card
     can_checkpoint: bool = False  # the model has a switch for gradient checkpointing, and that is off
 
 
@@ -260,6 +261,7 @@ class Fit:
     clock_before_mhz: float | None = None  # at that reading
     peak_allocated_mib: float | None = None
     steady_peak_mib: float | None = None  # at most this, without the first step and cuDNN's trials of algorithms
+    later_peak_mib: float | None = None  # exact: PyTorch's own peak, where one of those steady steps raised it
     ignore: list[str] = field(default_factory=list)
     machine: Machine = field(default_factory=Machine)
     cuda: Cuda | None = None

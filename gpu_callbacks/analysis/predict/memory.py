@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpu_callbacks.analysis.timeline import Timeline, known
 from gpu_callbacks.model.assumptions import CONTEXT_MIB, FRAGMENTATION, SPARE_BLOCKS
@@ -14,6 +14,7 @@ STATE_COPIES = {
     **dict.fromkeys(("SGD with momentum", "RMSprop", "Adagrad"), 1.0),
     **dict.fromkeys(("SGD", "Adafactor"), 0.0),
 }
+SAME_PEAK = 1.02  # the allocator rounds blocks up, so the peaks of equal steps differ by this much
 UNSEEN_MARGIN = 1.5  # for what a failed step did not reach: the loss, and the backward pass's own tensors
 COPIES_OF_THE_LARGEST = 4  # a tensor such as the logits is held with a cast, its softmax and their gradients
 HELD_AT_THE_UPDATE = 0.25  # of a step's activations, the outputs that the loop may still hold
@@ -32,6 +33,13 @@ class Demand:
 
     def peak_mib(self, batch_size: float) -> float:
         return max(fixed + batch_size * each for fixed, each in self.moments)
+
+    def reaching(self, peak_mib: float, batch_size: int) -> Demand:
+        """For a fit with a heavier step than those counted, such as validation: all of the excess is taken to grow."""
+        if peak_mib <= SAME_PEAK * self.peak_mib(batch_size):
+            return self
+        fixed, _ = max(self.moments, key=lambda moment: moment[1])
+        return replace(self, moments=(*self.moments, (fixed, (peak_mib - fixed) / batch_size)))
 
     def largest_batch(self, room_mib: float) -> int:
         """0 if none fits."""
@@ -71,7 +79,10 @@ def largest_batch(fit: Timeline) -> int | None:
         return None
     outside = outside_mib(fit)
     room_mib = fit.total_mib - (CONTEXT_MIB if outside is None else outside)
-    return max(demand.largest_batch(room_mib), batch_size_of(fit) or 0)
+    if fit.facts.holders and fit.facts.holders.allowed_mib:
+        room_mib = min(room_mib, fit.facts.holders.allowed_mib)
+    size = batch_size_of(fit) or 1
+    return max(demand.reaching(fit.facts.later_peak_mib or 0, size).largest_batch(room_mib), size)
 
 
 @dataclass(frozen=True)

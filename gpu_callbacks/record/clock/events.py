@@ -177,6 +177,8 @@ class Peaks:
         if self._steps_before and not now.tried_algorithms_since(self._before):
             reached = _highest_between(self._before, now, steps - self._steps_before)
             fit.steady_peak_mib = max(fit.steady_peak_mib or 0, round(reached, 1))
+            if now.peak > self._before.peak:
+                fit.later_peak_mib = round(now.peak, 1)
         self._before, self._steps_before = now, steps
 
 

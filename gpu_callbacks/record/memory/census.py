@@ -25,7 +25,6 @@ STEPS = 3  # the first shows what a step leaves to the next, and of two more, on
 MOST_BLOCKS_A_STEP = 12_000  # reading the history of more would take over 0.3 s
 MOST_STEPS_TO_AN_UPDATE = 512  # an optimiser that has no state by then keeps none
 MOST_TRIES = 3  # each validation that interrupts the steps ends one
-MOST_MODELS = 8  # sets of trainable layers in one fit: a GAN may switch them in every epoch
 
 
 class CensusTaker:
@@ -37,7 +36,7 @@ class CensusTaker:
         self.is_active = False
         self._model: Callable[[], Any] = lambda: None
         self._found: list[weakref.ref[Any]] | None = None  # the optimisers, where the heap was searched for them
-        self._models_seen: set[float] = set()  # by their trainable share
+        self._most_trainable_pct = -inf
         self._history: history.History | None = None
         self._start_afresh()
 
@@ -52,17 +51,20 @@ class CensusTaker:
         self._counted = (0.0, 0.0)  # in the heaviest counted step: all that it freed, and the growing part of that
 
     def pass_began(self, stage: str, model: Any, trainable_pct: float) -> None:
+        """It starts again when more layers train. With fewer, the fit's heaviest steps have been counted already."""
         self._latest = None
-        if stage != "train":
+        if stage != "train" or PART in self._fit.faults:
             return
         if isinstance(model, torch.nn.Module):
             self._model = weakref.ref(model)
-        if self._model() is not None and trainable_pct not in self._models_seen and PART not in self._fit.faults:
-            self._models_seen.add(trainable_pct)
-            if len(self._models_seen) <= MOST_MODELS:
-                self.stop()
-                self._start_afresh()
-                self.is_active, self._latest = True, allocator_mib(self._fit.device or "")
+        if self._model() is None:
+            self._fit.why_no_census = "the model is unknown: pass model= to track()"
+        elif trainable_pct > self._most_trainable_pct:
+            self.stop()
+            self._start_afresh()
+            self._most_trainable_pct = trainable_pct
+            self._fit.census, self._fit.why_no_census = None, "too few training steps have run"
+            self.is_active, self._latest = True, allocator_mib(self._fit.device or "")
 
     def trainee(self, or_model: torch.nn.Module | None = None) -> Trainee | None:
         model, device = or_model if self._model() is None else self._model(), self._fit.device

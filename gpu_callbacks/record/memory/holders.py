@@ -41,6 +41,7 @@ class Trainee:
             optimizer_mib=self._mib(state) if self.optimizers else None,
             optimizer=_name_of(self.optimizers[0]) if self.optimizers else None,
             updates_all_at_once=any(map(_updates_all_at_once, self.optimizers)),
+            allowed_mib=_allowed_mib(self._device),
             can_checkpoint=_could_checkpoint(self.model),
         )
 
@@ -59,6 +60,13 @@ def optimizers_on_the_heap(model: torch.nn.Module) -> list[Any]:
     own = set(map(id, model.parameters()))
     found = [one for one in instances_of((torch.optim.Optimizer,)) if "param_groups" in vars(one)]
     return [one for one in found if not own.isdisjoint(map(id, _weights_of(one)))]
+
+
+def _allowed_mib(device: torch.device) -> float | None:
+    read_fraction = getattr(torch.cuda, "get_per_process_memory_fraction", None)  # torch 2.5 has none
+    if read_fraction is None or (fraction := read_fraction(device)) >= 1:
+        return None
+    return float(fraction * torch.cuda.get_device_properties(device).total_memory / MIB)
 
 
 def _innermost(optimizer: Any) -> Any:
