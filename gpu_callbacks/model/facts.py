@@ -154,6 +154,18 @@ class Census:
 
 
 @dataclass
+class Keeper:
+    """A variable or an attribute that was found to hold tensors on the GPU."""
+
+    name: str = ""  # as in "self.outputs"
+    place: str | None = None  # its class, function or module; None in the main program
+    kind: str = "tensors"  # or graph, metric, library (a library's own variable), output (a cell's) or traceback
+    stage: str = "train"  # it grew from one step of this stage to another; or "before": it held them before the fit
+    mib: float = 0.0  # at the latest search
+    mib_per_step: float | None = None
+
+
+@dataclass
 class Line:
     """A line of the user's code."""
 
@@ -209,6 +221,7 @@ class Failure:
     in_half_precision: bool | None = None  # by the types that ran in that step
     before_training_mib: float | None = None  # allocated as the first pass over a loader began
     forward_share: float | None = None  # how much of the step's activations had been made
+    also_imported: list[str] | None = None  # of jax and tensorflow
 
 
 @dataclass
@@ -269,6 +282,7 @@ class Fit:
     holders: Holders | None = None
     census: Census | None = None
     why_no_census: str | None = None  # where one was due
+    keepers: list[Keeper] = field(default_factory=list)  # largest first within a stage
     sites: list[Site] = field(default_factory=list)
     copies: list[Site] = field(default_factory=list)  # the user's calls that move a tensor, sampled or not
     failure: Failure | None = None

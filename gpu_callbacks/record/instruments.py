@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import linecache
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -228,10 +229,12 @@ class Instruments:
         facts.phase, facts.batch_size = failure.phase_of(error), self.timer.batch_size
         facts.in_half_precision = failure.ran_in_half_precision(error)
         facts.before_training_mib = self._before_training_mib
+        facts.also_imported = [name for name in ("jax", "tensorflow") if name in sys.modules]
         trainee = self.census.trainee(or_model=failure.model_in(error))
         if trainee and trainee.is_readable:
             self._fit.holders = trainee.holders()
             facts.forward_share = failure.forward_share(error, trainee.model) if facts.phase == "forward" else 1.0
+            self.timer.keepers.memory_ran_out(error, trainee, facts.before_training_mib or 0)
 
     def close(self) -> None:
         for ticker in self._tickers:

@@ -17,7 +17,6 @@ SLOWEST_RISE = 1 / 3  # of the median rate: a part that rises more slowly shows 
 GROWTH_MIB = 32  # less could be a list of losses
 GROWTH_HORIZON = 1000  # it must run out within this many times the steps seen
 _ON_THE_GPU = re.compile(r"\b(CUDA|HIP|MPS|XPU)\b[\w :]{0,20}out of memory|\bCU[A-Z]+_STATUS_ALLOC_FAILED")
-KEEP_NO_GRAPH = "Look for tensors that outlive their step. Keep loss.item() or output.detach().cpu(), not the tensor"
 
 
 @dataclass(frozen=True)

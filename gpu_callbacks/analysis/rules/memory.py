@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpu_callbacks.analysis.causes.growth import KEEP_NO_GRAPH, growth_of, ran_out, steady_peak_mib
+from gpu_callbacks.analysis.causes.growth import growth_of, ran_out, steady_peak_mib
+from gpu_callbacks.analysis.causes.keepers import leak_of
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.predict.memory import outside_mib
 from gpu_callbacks.analysis.rule import IDLE_PCT, need, need_gpu, need_steps, need_util, rule
@@ -26,13 +27,15 @@ def allocated_memory_keeps_rising(fit: Evidence) -> Finding | None:
     if not (growth := growth_of(fit)):
         return None
     out_at, planned = growth.out_at_step, fit.facts.planned_steps
-    detail = f"It grows by {memory(growth.mib_per_step)} a step, {memory(growth.grown_mib)} so far."
+    leak = leak_of(fit, growth)
+    detail = f"It grows by {leak.pace}, {memory(growth.grown_mib)} so far.{leak.keepers.sentence}"
     if out_at and not ran_out(fit):
         detail += f" At this rate it runs out near step {out_at:,}" + (
             f"; the fit has {planned:,}." if planned else "."
         )
     evidence = {"mib_per_step": round(growth.mib_per_step, 3), "oom_step": out_at, "planned_steps": planned}
-    return Finding("memory.growth", "GPU memory rises step after step", detail, KEEP_NO_GRAPH, evidence=evidence)
+    title = f"GPU memory rises {'with each validation' if leak.stage == 'valid' else 'step after step'}"
+    return Finding("memory.growth", title, detail, "\n".join(leak.fix), evidence=evidence | leak.evidence)
 
 
 @rule("memory.near-limit")

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpu_callbacks.analysis.causes.full_card import FullCard, full_card
-from gpu_callbacks.analysis.causes.growth import KEEP_NO_GRAPH, growth_of, ran_out, steady_peak_mib
+from gpu_callbacks.analysis.causes.growth import growth_of, ran_out, steady_peak_mib
+from gpu_callbacks.analysis.causes.keepers import Keepers, kept_in_validation, leak_of, left_over
 from gpu_callbacks.analysis.causes.memory_cures import fewer_activations, lighter_training, smaller_batches
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.predict.memory import FailedStep, failed_step
@@ -19,6 +20,10 @@ from gpu_callbacks.model.units import memory
 
 LARGE_SHARE = 0.1  # of the card: less cannot be blamed for running out
 MUCH_LARGER = 1.25  # times the peak of all earlier steps: inputs of the same size differ by less
+TAKE_THE_CARD = {  # by module: its name, and the setting with which it takes only what it needs
+    "jax": ("JAX", "XLA_PYTHON_CLIENT_PREALLOCATE=false"),
+    "tensorflow": ("TensorFlow", "TF_FORCE_GPU_ALLOW_GROWTH=true"),
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class _Cause:
     why: str  # the end of a sentence
     fix: list[str]
     change: dict[str, Any] = field(default_factory=dict)
+    keepers: Keepers = field(default_factory=Keepers)
 
 
 @rule("memory.oom")
@@ -45,13 +51,14 @@ def why_memory_ran_out(fit: Evidence) -> Finding | None:
     return Finding(
         "memory.oom",
         "The GPU ran out of memory" + (", and no batch size will fit" if cause.name == "model" else ""),
-        f"{asked}, and {cause.why}.",
+        f"{asked}, and {cause.why}.{cause.keepers.sentence}",
         "\n".join(cause.fix),
         evidence={
             "cause": cause.name,
             "requested_mib": known(card.wanted),
             "allocated_mib": known(card.held),
             "other_mem_mib": card.others or None,
+            **cause.keepers.evidence,
         },
         change=cause.change,
     )
@@ -65,26 +72,36 @@ def _is_to_blame(mib: float, card: FullCard, step: FailedStep | None) -> bool:
 def _held_by_something_else(fit: Evidence, card: FullCard, step: FailedStep | None) -> _Cause | None:
     growth = growth_of(fit)
     if growth and growth.grown_mib >= card.others and _is_to_blame(growth.grown_mib, card, None):
-        return _Cause("growth", f"memory had grown by {memory(growth.mib_per_step)} a step", [KEEP_NO_GRAPH])
+        leak = leak_of(fit, growth)
+        return _Cause("growth", f"memory had grown by {leak.pace}", leak.fix, keepers=leak.keepers)
     if _is_to_blame(card.others, card, step):
         return _Cause("other-process", f"another process holds {memory(card.others)}", [MAKE_ROOM])
     if _is_to_blame(card.outside - CONTEXT_MIB, card, step):
-        why = f"this process holds {memory(card.outside)} outside PyTorch, as TensorFlow and JAX do once they are used"
-        share = "Before starting Python: export TF_FORCE_GPU_ALLOW_GROWTH=true XLA_PYTHON_CLIENT_PREALLOCATE=false"
-        return _Cause("outside", why, [share])
+        return _held_outside_pytorch(card, fit.facts.failure and fit.facts.failure.also_imported)
     if step and _is_to_blame(step.leftovers, card, step):
         why = f"tensors that are not this model's held {memory(step.leftovers)} before training began"
-        fix = [
-            "If they are earlier models or results, del their variables and run gc.collect(), or restart Python",
-            "If they are your data, keep it on the CPU and copy one batch at a time",
-        ]
-        return _Cause("leftovers", why, fix)
+        keepers = left_over(fit)
+        fix = keepers.cures or ["If they are earlier models or results, del their variables and run gc.collect()"]
+        fix += ["Or restart Python. If they are your data, keep it on the CPU and copy one batch at a time"]
+        return _Cause("leftovers", why, fix, keepers=keepers)
     return None
+
+
+def _held_outside_pytorch(card: FullCard, imported: list[str] | None) -> _Cause:
+    why = f"this process holds {memory(card.outside)} outside PyTorch"
+    if not (known_takers := [TAKE_THE_CARD[name] for name in imported or () if name in TAKE_THE_CARD]):
+        fix = "Look for another library that uses the GPU, such as CuPy or ONNX Runtime. Run it in a process of its own"
+        return _Cause("outside", why, [fix])
+    names, settings = zip(*known_takers, strict=True)
+    why += f". It has imported {' and '.join(names)}, which by default will take most of a card at first use"
+    return _Cause("outside", why, [f"Before starting Python: export {' '.join(settings)}"])
 
 
 def _of_the_job_itself(fit: Evidence, failure: Failure, card: FullCard, step: FailedStep | None) -> _Cause:
     if failure.stage == "valid":
-        return _Cause("validation", "it happened in validation", fit.framework.validation_memory.splitlines())
+        keepers = kept_in_validation(fit, LARGE_SHARE * card.total)
+        fix = keepers.cures or fit.framework.validation_memory.splitlines()
+        return _Cause("validation", "it happened in validation", fix, keepers=keepers)
     if step and step.model + step.leftovers > card.room:
         return _model_is_too_large(fit, card, step)
     would_fit = not step or step.likely <= card.room

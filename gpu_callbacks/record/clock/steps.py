@@ -16,6 +16,7 @@ from gpu_callbacks.record.data.padding import PaddingSampler
 from gpu_callbacks.record.host.schedstat import RunQueue
 from gpu_callbacks.record.host.threads import OtherThreads
 from gpu_callbacks.record.memory.census import CensusTaker
+from gpu_callbacks.record.memory.keepers import KeeperFinder
 from gpu_callbacks.record.recording import GPU_FIELDS, GPU_TIMING, MOST_ROWS_IN_DOUBT, Recording
 
 # The time between readings of memory and of finished events. A reading costs about 20 µs, more than all else here, so
@@ -57,6 +58,7 @@ class StepTimer:
         self.other_threads = OtherThreads()
         self.padding = PaddingSampler(self._fit)
         self.census = CensusTaker(self._fit)
+        self.keepers = KeeperFinder(self._fit)
         self.counts = {"train": 0, "valid": 0}
         self.step_s = 0.0  # a running mean of the time from one step's end to the next
         self.memory = Memory()
@@ -161,6 +163,7 @@ class StepTimer:
             self.read_gpu()
             period_s = 2 * self._read_period_s if self.memory.allocated == allocated_mib else SHORTEST_READ_PERIOD_S
             self._read_at, self._read_period_s = now, min(period_s, LONGEST_READ_PERIOD_S)
+            self.keepers.memory_was_read(current.stage, self.counts[current.stage], self.memory.allocated)
         stage, workers = current.stage, current.loader.num_workers
         if workers and self.counts[stage] and not isnan(self._fetch_queued_s):
             current.loader.queued_s = (current.loader.queued_s or 0.0) + self._fetch_queued_s
