@@ -144,6 +144,8 @@ ATTRIBUTES = {
 COMPILED = {
     "torch": """FloatTensor LongTensor OutOfMemoryError Tensor as_tensor cat concat masked_select nonzero tensor
         where Tensor._backward_hooks Tensor._post_accumulate_grad_hooks""",
+    "torch.autograd": "_get_sequence_nr graph.Node._sequence_nr",
+    "torch._C._functions": "MmBackward0._raw_saved_self",
     "torch._C": """DisableTorchFunction DisableTorchFunctionSubclass _cuda_getArchFlags _cuda_isHistoryEnabled
         _cuda_record_memory_history _cuda_record_memory_history_legacy
         _cuda_synchronize _functions.AccumulateGrad""",

@@ -86,15 +86,18 @@ def kept_in_validation(fit: Evidence, least_mib: float) -> Keepers:
 
 
 def left_over(fit: Evidence) -> Keepers:
-    found = _found_in(fit, "before")
-    cures = [f"%xdel _{one.name.strip('Out[]')}" for one in found if one.kind == "output"]
+    if not (found := _found_in(fit, "before")):
+        return Keepers()
+    cures = ["Before the next fit, let go of those that you no longer need:"]
     if any(one.kind == "traceback" for one in found):
-        cures.append("Run 1/0 on its own: that error takes the place of the one that Python has kept")
-    for place in dict.fromkeys(one.place for one in found if one.kind not in ("output", "traceback")):
-        names = [one.name for one in found if one.place == place and one.kind not in ("output", "traceback")]
-        cures.append(f"del {', '.join(names)}" + (f"  # in {place}" if place else ""))
-    before = "Let go of what you no longer need, before the next fit:"
-    return Keepers(found, [before, *cures, "import gc; gc.collect()"] if found else [])
+        cures.append("1 / 0  # on its own: Python keeps only the latest error, with all its variables")
+    variables = [one for one in found if one.kind not in ("output", "traceback")]
+    for place in dict.fromkeys(one.place for one in variables):
+        names = ", ".join(one.name for one in variables if one.place == place)
+        cures.append(f"del {names}" + (f"  # in {place}" if place else ""))
+    # %reset out would not do: IPython also keeps the latest results in a hidden place.
+    cures += [f"%xdel _{one.name.strip('Out[]')}" for one in found if one.kind == "output"]
+    return Keepers(found, [*cures, "import gc; gc.collect()"])
 
 
 def _found_in(fit: Evidence, stage: str) -> list[Keeper]:

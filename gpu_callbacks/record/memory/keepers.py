@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
-from math import inf
+from math import inf, isnan
 from types import FrameType
 
 import torch
@@ -61,7 +61,7 @@ class KeeperFinder:
 
     def memory_was_read(self, stage: str, step: int, allocated_mib: float) -> None:
         """On the training thread, after a step."""
-        if not (rise := self._rises.get(stage)):
+        if not (rise := self._rises.get(stage)) or isnan(rise.first_mib):  # a loop's device may become known late
             self._rises[stage] = _Rise(allocated_mib, allocated_mib)
         elif allocated_mib > rise.highest_mib:
             rise.highest_mib, rise.rises = allocated_mib, rise.rises + 1
@@ -95,21 +95,23 @@ class KeeperFinder:
 
     def memory_ran_out(self, error: BaseException, trainee: Trainee, before_training_mib: float) -> None:
         """Find every variable that holds what was there before the fit: memory is freed only when all let go."""
-        leftovers_mib = before_training_mib - trainee.holders().weights_mib
-        if self._may_search and leftovers_mib >= LARGE_SHARE * (self._fit.card.memory_mib or inf):
+        own = trainee.holders()
+        most_mib = before_training_mib - own.weights_mib
+        least_mib = most_mib - own.gradients_now_mib - (own.optimizer_mib or 0)  # those may be from an earlier fit
+        if self._may_search and least_mib >= LARGE_SHARE * (self._fit.card.memory_mib or inf):
             with contained(self._fit.faults, PART):
-                self._name_leftovers(error, trainee, leftovers_mib)
+                self._name_leftovers(error, trainee, least_mib * MIB, most_mib * MIB)
 
-    def _name_leftovers(self, error: BaseException, trainee: Trainee, leftovers_mib: float) -> None:
+    def _name_leftovers(self, error: BaseException, trainee: Trainee, least: float, most: float) -> None:
         ended = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         before_the_model = takewhile(lambda frame: frame.f_globals.get("__name__") != torch.nn.Module.__module__, ended)
         frames = dict.fromkeys(frame for frame in (*before_the_model, *own_stack()) if is_users(frame))
         search = self._search(list(frames), for_leftovers=True)
         blocks = _apart_from(search, self._addresses_of(trainee))
         sizes = {name: sum(held.values()) for name, held in blocks.items()}
-        named = [name for name in blocks if NAMED_SHARE <= sizes[name] / MIB / leftovers_mib <= EXPLAINED[1]]
+        named = [name for name in blocks if NAMED_SHARE * least <= sizes[name] <= EXPLAINED[1] * most]
         together = {address: size for name in named for address, size in blocks[name].items()}
-        if EXPLAINED[0] <= sum(together.values()) / MIB / leftovers_mib <= EXPLAINED[1]:
+        if EXPLAINED[0] * least <= sum(together.values()) <= EXPLAINED[1] * most:
             self._keep("before", [_keeper(name, "before", sizes[name]) for name in named])
 
     def _addresses_of(self, trainee: Trainee) -> set[int]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import gc
 import heapq
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,11 +25,13 @@ from gpu_callbacks.record.data.reachable import fields_of, is_a, is_users_functi
 from gpu_callbacks.record.memory.variables import Variable, globals_in
 
 LONGEST_SEARCH_S = 0.25  # of CPU time: several times what a model with its trainer takes
+VISITS_TO_A_CLOCK = 16  # reading the clock costs as much as a visit
 PROBED_ITEMS = 64  # of a longer container: if none of these leads to the GPU, the others are not looked at
 MOST_ITEMS = 200_000  # of one container: more could not be visited in the time
 MOST_DOTS = 4  # in a name, which would otherwise grow along a chain of objects
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _LEAVES = frozenset(map(id, (type(None), bool, int, float, str, bytes)))
+_BUILT_IN = frozenset(map(id, (*_CONTAINERS, OrderedDict)))
 _WRAPPERS = (MethodType, CellType, partial, type(lru_cache(len)), BaseException, TracebackType, FrameType)
 # These hold no tensors of their own, and lead to much else. A shell holds every variable a second time.
 _UNOPENED = ("gpu_callbacks", "IPython", "ipykernel", "logging", "numpy", "pandas", "matplotlib", "typing", "plum")
@@ -82,7 +84,7 @@ class Search:
         self._device, self._apart, self._newer_than = torch.device(device), apart, newer_than
         self._waiting: deque[tuple[Name, Any]] = deque()
         self._later: list[tuple[int, int, Name, Any]] = []
-        self._order = count()
+        self._order, self._visits = count(), count()
         self._seen: dict[int, dict[int, Any]] = defaultdict(dict)  # by root. It holds each object, so no id is reused
         self._addresses: dict[int, set[int]] = defaultdict(set)
         self._spaces: set[int] = set()
@@ -91,7 +93,7 @@ class Search:
 
     def add(self, variables: Iterable[Variable]) -> None:
         for name, place, value, kind in variables:
-            if id(type(value)) not in _LEAVES:
+            if _may_hold(value):
                 root = Name(name, place, kind, kind in ("output", "traceback"), len(self.roots) * self._apart)
                 self.roots.append(root)
                 self._waiting.append((root, value))
@@ -125,7 +127,7 @@ class Search:
 
     def _visit_the_waiting(self) -> bool:
         while self._waiting:
-            if thread_time() > self._ends_at:
+            if not next(self._visits) % VISITS_TO_A_CLOCK and thread_time() > self._ends_at:
                 return False
             name, value = self._waiting.popleft()
             if id(value) not in (seen := self._seen[name.root]):
@@ -135,7 +137,7 @@ class Search:
         return True
 
     def _wait(self, name: Name, values: Iterable[Any]) -> None:
-        self._waiting.extend((name, value) for value in values if id(type(value)) not in _LEAVES)
+        self._waiting.extend((name, value) for value in values if _may_hold(value))
 
     def _visit(self, name: Name, value: Any) -> None:
         if is_a(value, torch.Tensor):
@@ -222,7 +224,7 @@ class Search:
         if name.is_final or name.text.count(".") >= MOST_DOTS:
             return self._wait(name.final(), fields.values())
         for label, value in fields.items():
-            if type(label) is str and id(type(value)) not in _LEAVES:
+            if type(label) is str and _may_hold(value):
                 text = f"{name.text}[{label}]" if label.isdigit() else f"{name.text}.{label}"
                 self._waiting.append((Name(text, name.place, name.kind, False, name.root), value))
         return None
@@ -231,6 +233,12 @@ class Search:
         if id(kind) not in self._classes:
             self._classes[id(kind)] = _describe(kind)
         return self._classes[id(kind)]
+
+
+def _may_hold(value: Any) -> bool:
+    """Most attributes of a model are numbers, or empty tables of hooks."""
+    kind = id(type(value))
+    return kind not in _LEAVES and (kind not in _BUILT_IN or len(value) > 0)
 
 
 def _block_of(tensor: torch.Tensor, device: torch.device) -> tuple[int, int] | None:

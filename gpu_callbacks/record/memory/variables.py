@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dis
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from inspect import CO_OPTIMIZED
+from itertools import pairwise
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from gpu_callbacks.model.packages import is_users_code, package_of
 
-_READ_THE_LOCALS = frozenset(("locals", "vars", "exec", "eval"))
+_READ_THE_LOCALS = frozenset(("locals", "vars"))
 _CELL_RESULT = re.compile(r"_\d+")
 
 
@@ -44,13 +47,14 @@ def variables_in(frames: Iterable[FrameType]) -> list[Variable]:
 def _locals_of(frame: FrameType) -> dict[str, Any]:
     """Before Python 3.13, `f_locals` fills a dictionary that stays with the frame, and is also what `locals()` gives.
 
-    So it is emptied again, or it would keep each tensor alive. A function that may be using it is left alone.
+    So it is emptied again, or it would keep each tensor alive. A function that uses it is left alone, as is one
+    that is being debugged: Python would copy the emptied dictionary back into its variables.
     """
     code = frame.f_code
     names = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     is_a_copy = sys.version_info < (3, 13)
-    is_a_function = code.co_flags & 1  # CO_OPTIMIZED: in any other frame, that dictionary is the variables themselves
-    if not is_a_function or (is_a_copy and not _READ_THE_LOCALS.isdisjoint(code.co_names)):
+    is_a_function = code.co_flags & CO_OPTIMIZED  # in any other frame, that dictionary is the variables themselves
+    if not is_a_function or (is_a_copy and (frame.f_trace is not None or _calls_locals(code))):
         return {}
     space = frame.f_locals
     found = {name: space[name] for name in sorted(names) if name in space}
@@ -58,6 +62,14 @@ def _locals_of(frame: FrameType) -> dict[str, Any]:
         for name in found:
             del space[name]
     return found
+
+
+def _calls_locals(code: CodeType) -> bool:
+    """Or `vars` with no argument."""
+    return not _READ_THE_LOCALS.isdisjoint(code.co_names) and any(
+        load.opname == "LOAD_GLOBAL" and load.argval in _READ_THE_LOCALS and "CALL" in after.opname
+        for load, after in pairwise(dis.get_instructions(code))
+    )
 
 
 def globals_in(space: dict[str, Any]) -> list[Variable]:
