@@ -234,9 +234,12 @@ def test_two_lists_of_which_only_a_hook_knows(gpu):
     def job():
         def watch(net):
             inputs, outputs = {}, []
-            net.register_forward_hook(
-                lambda *_: (inputs.update({len(inputs): mib(4)}), outputs.append(mib(8))) and None
-            )
+
+            def hook(*_):
+                inputs[len(inputs)] = mib(4)
+                outputs.append(mib(8))
+
+            net.register_forward_hook(hook)
             return net
 
         return loop(GPUDiag(), lambda *_: None, net=watch(Net()))
@@ -284,6 +287,16 @@ def test_the_stage_in_which_memory_grows(train, valid, valid_frees, between, sta
     columns = {"stage": np.where(place < 10, "train", "valid"), "mem_allocated_mib": 1500 + rises.cumsum()}
     columns["step"] = (place < 10).cumsum()
     assert finding(report_of(columns=columns), "memory.growth").evidence["grows_in"] == stage
+
+
+@pytest.mark.parametrize(("in_validation", "unfreezes", "grows"), [(9, 0, True), (0, 0, False), (9, 1, False)])
+def test_a_few_epochs_show_growth_only_if_validation_rises_and_the_model_stays(in_validation, unfreezes, grows):
+    epoch, place = np.divmod(np.arange(250), 50)
+    columns = {"stage": np.where(place < 40, "train", "valid"), "epoch": epoch, "step": (place < 40).cumsum()}
+    columns["mem_allocated_mib"] = 500 + 90 * epoch + in_validation * np.maximum(0, place - 39)
+    report = report_of(steps=250, columns={**columns, "trainable_pct": 50 + unfreezes * epoch})
+    assert ("memory.growth" in ids(report)) == grows
+    assert not grows or "about 90 MiB in each validation" in finding(report, "memory.growth").detail
 
 
 # What the search costs, and what it leaves alone

@@ -144,11 +144,9 @@ ATTRIBUTES = {
 COMPILED = {
     "torch": """FloatTensor LongTensor OutOfMemoryError Tensor as_tensor cat concat masked_select nonzero tensor
         where Tensor._backward_hooks Tensor._post_accumulate_grad_hooks""",
-    "torch.autograd": "_get_sequence_nr graph.Node._sequence_nr",
-    "torch._C._functions": "MmBackward0._raw_saved_self",
     "torch._C": """DisableTorchFunction DisableTorchFunctionSubclass _cuda_getArchFlags _cuda_isHistoryEnabled
         _cuda_record_memory_history _cuda_record_memory_history_legacy
-        _cuda_synchronize _functions.AccumulateGrad""",
+        _cuda_synchronize _functions.AccumulateGrad _functions.MmBackward0._raw_saved_self""",
 }
 
 # Names in our source that look like the above, and are not looked up.
@@ -159,6 +157,7 @@ OTHERS = {
         _is_gil_enabled _normal_accessor _pickle _poll _register_atexit _replace _serve""",
     "of other libraries": """_f _getitem_bool_array _pending _resolved _snapshot_download _tensor_validation _upfirdn
         _wrap_compute""",
+    "IPython's, and the start of a name above": "_oh _raw_saved_",
     "ours": "torch.generated _batch_ _epoch_ _gpudiag_patch _named_class",
 }
 

@@ -115,6 +115,7 @@ class Instruments:
         if self._before_training_mib is None and torch.cuda.is_initialized():  # a plain loop's device is not known yet
             held_mib = allocator_mib(self._fit.device or "cuda").allocated
             self._before_training_mib = None if isnan(held_mib) else round(held_mib, 1)
+            self.timer.keepers.training_begins(held_mib)
         current = Pass(stage, epoch, describe_loader(source), sizes=batch_sizes_of(source), in_doubt=in_doubt)
         current.first_row = self.recording.step_count
         if in_doubt:
@@ -234,7 +235,7 @@ class Instruments:
         if trainee and trainee.is_readable:
             self._fit.holders = trainee.holders()
             facts.forward_share = failure.forward_share(error, trainee.model) if facts.phase == "forward" else 1.0
-            self.timer.keepers.memory_ran_out(error, trainee, facts.before_training_mib or 0)
+            self.timer.keepers.memory_ran_out(error, trainee)
 
     def close(self) -> None:
         for ticker in self._tickers:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.predict.memory import outside_mib
@@ -36,6 +37,20 @@ def steady_peak_mib(fit: Evidence) -> float | None:
 
 def growth_of(fit: Evidence) -> Growth | None:
     steps = fit.steps[fit.steps.stage == "train"].dropna(subset="mem_allocated_mib").iloc[1:]
+    return _growth_over(fit, steps) or _growth_by_validation(fit, steps)
+
+
+def _growth_by_validation(fit: Evidence, steps: pd.DataFrame) -> Growth | None:
+    """Training's steps then show a staircase, whose last stair looks like a plateau unless the epochs are many."""
+    validations = fit.steps[fit.steps.stage == "valid"].groupby("epoch").mem_allocated_mib
+    if (validations.last() - validations.first()).sum() < GROWTH_MIB or steps.trainable_pct.nunique() > 1:
+        return None
+    return _growth_over(
+        fit, steps.sort_values("mem_allocated_mib", kind="stable").drop_duplicates("epoch").sort_index()
+    )
+
+
+def _growth_over(fit: Evidence, steps: pd.DataFrame) -> Growth | None:
     parts = GROWTH_PARTS
     if fit.facts.failure:  # its last step was cut short, and a fast leak leaves few before it
         steps = steps.iloc[:-1]

@@ -66,7 +66,8 @@ def why_memory_ran_out(fit: Evidence) -> Finding | None:
 
 def _is_to_blame(mib: float, card: FullCard, step: FailedStep | None) -> bool:
     short_by = max((card.wanted or 0) - card.free, step.likely - card.room if step else 0)
-    return mib >= max(short_by, LARGE_SHARE * card.total)
+    # The need of a step that failed early is a guess. What holds more than all that PyTorch had is to blame anyway.
+    return mib >= max(min(short_by, card.room), LARGE_SHARE * card.total)
 
 
 def _held_by_something_else(fit: Evidence, card: FullCard, step: FailedStep | None) -> _Cause | None:
@@ -77,7 +78,7 @@ def _held_by_something_else(fit: Evidence, card: FullCard, step: FailedStep | No
     if _is_to_blame(card.others, card, step):
         return _Cause("other-process", f"another process holds {memory(card.others)}", [MAKE_ROOM])
     if _is_to_blame(card.outside - CONTEXT_MIB, card, step):
-        return _held_outside_pytorch(card, fit.facts.failure and fit.facts.failure.also_imported)
+        return _held_outside_pytorch(card, fit.facts.failure.also_imported if fit.facts.failure else None)
     if step and _is_to_blame(step.leftovers, card, step):
         why = f"tensors that are not this model's held {memory(step.leftovers)} before training began"
         keepers = left_over(fit)
@@ -93,7 +94,7 @@ def _held_outside_pytorch(card: FullCard, imported: list[str] | None) -> _Cause:
         fix = "Look for another library that uses the GPU, such as CuPy or ONNX Runtime. Run it in a process of its own"
         return _Cause("outside", why, [fix])
     names, settings = zip(*known_takers, strict=True)
-    why += f". It has imported {' and '.join(names)}, which by default will take most of a card at first use"
+    why += f". It has imported {' and '.join(names)}, whose default is to take most of the card"
     return _Cause("outside", why, [f"Before starting Python: export {' '.join(settings)}"])
 
 

@@ -7,7 +7,6 @@ import traceback
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import takewhile
 from math import inf, isnan
 from types import FrameType
 
@@ -17,6 +16,7 @@ from gpu_callbacks.model.containment import contained
 from gpu_callbacks.model.facts import Fit, Keeper
 from gpu_callbacks.model.secrets import masked
 from gpu_callbacks.model.units import MIB
+from gpu_callbacks.record.memory import history
 from gpu_callbacks.record.memory.holders import Trainee
 from gpu_callbacks.record.memory.search import Name, Search
 from gpu_callbacks.record.memory.variables import Variable, is_users, last_error, own_stack, variables_in
@@ -25,6 +25,7 @@ PART = "the search for what keeps tensors"
 FEWEST_RISES = 3  # in training: two come from accumulated gradients and the optimiser's state
 LEAST_GROWTH_MIB = 8  # a quarter of what is reported as growth, so that the name is known by then
 LARGE_SHARE = 0.05  # of the card: validation often keeps less until it ends, and so little is never blamed
+LEAST_LEFTOVERS_MIB = 200  # a tenth of the smallest cards, and less is never blamed
 NAMED_SHARE = 0.1  # of the memory in question: what holds less is not worth a name
 EXPLAINED = (0.5, 1.25)  # times the memory in question: names that hold less, or more, are not what holds it
 
@@ -53,7 +54,7 @@ class KeeperFinder:
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
         self._rises: dict[str, _Rise] = {}
-        self._first_operation = torch.autograd._get_sequence_nr()
+        self._older: set[tuple[int, int]] = set()  # than the fit: the address and the size of each block
 
     @property
     def _may_search(self) -> bool:
@@ -93,25 +94,34 @@ class KeeperFinder:
                 self._keep(stage, [keeper for _, keeper in keepers if is_explained])
         rise.step, rise.searched_mib, rise.sizes, rise.unfinished = step, rise.highest_mib, sizes, search.unfinished
 
-    def memory_ran_out(self, error: BaseException, trainee: Trainee, before_training_mib: float) -> None:
-        """Find every variable that holds what was there before the fit: memory is freed only when all let go."""
-        own = trainee.holders()
-        most_mib = before_training_mib - own.weights_mib
-        least_mib = most_mib - own.gradients_now_mib - (own.optimizer_mib or 0)  # those may be from an earlier fit
-        if self._may_search and least_mib >= LARGE_SHARE * (self._fit.card.memory_mib or inf):
+    def training_begins(self, allocated_mib: float) -> None:
+        """Note which blocks exist, to tell them from a step's own if memory runs out."""
+        if allocated_mib >= LEAST_LEFTOVERS_MIB and not self._fit.light and not history.why_unavailable():
             with contained(self._fit.faults, PART):
-                self._name_leftovers(error, trainee, least_mib * MIB, most_mib * MIB)
+                self._older = {
+                    (block["address"], block["requested_size"])
+                    for segment in torch.cuda.memory_snapshot()
+                    for block in segment["blocks"]
+                    if block["state"] == "active_allocated"
+                }
 
-    def _name_leftovers(self, error: BaseException, trainee: Trainee, least: float, most: float) -> None:
+    def memory_ran_out(self, error: BaseException, trainee: Trainee) -> None:
+        if self._may_search and self._older:
+            with contained(self._fit.faults, PART):
+                self._name_leftovers(error, self._addresses_of(trainee))
+
+    def _name_leftovers(self, error: BaseException, in_use: set[int]) -> None:
+        """Every variable that holds them, since memory is freed only when all have let go."""
+        leftovers = {address: size for address, size in self._older if address not in in_use}
+        if (total := sum(leftovers.values())) < LEAST_LEFTOVERS_MIB * MIB:
+            return
         ended = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        before_the_model = takewhile(lambda frame: frame.f_globals.get("__name__") != torch.nn.Module.__module__, ended)
-        frames = dict.fromkeys(frame for frame in (*before_the_model, *own_stack()) if is_users(frame))
-        search = self._search(list(frames), for_leftovers=True)
-        blocks = _apart_from(search, self._addresses_of(trainee))
-        sizes = {name: sum(held.values()) for name, held in blocks.items()}
-        named = [name for name in blocks if NAMED_SHARE * least <= sizes[name] <= EXPLAINED[1] * most]
-        together = {address: size for name in named for address, size in blocks[name].items()}
-        if EXPLAINED[0] * least <= sum(together.values()) <= EXPLAINED[1] * most:
+        frames = dict.fromkeys(frame for frame in (*ended, *own_stack()) if is_users(frame))
+        blocks = _by_variable(self._search(list(frames), for_leftovers=True), leftovers, in_use)
+        sizes = {name: sum(leftovers[address] for address in held) for name, held in blocks.items()}
+        named = [name for name, size in sizes.items() if size >= NAMED_SHARE * total]
+        together = {address for name in named for address in blocks[name]}
+        if sum(leftovers[address] for address in together) >= EXPLAINED[0] * total:
             self._keep("before", [_keeper(name, "before", sizes[name]) for name in named])
 
     def _addresses_of(self, trainee: Trainee) -> set[int]:
@@ -122,8 +132,7 @@ class KeeperFinder:
         return {address for held in search.held.values() for address in held.blocks}
 
     def _search(self, frames: list[FrameType], for_leftovers: bool = False) -> Search:
-        device = self._fit.device or ""
-        search = Search(device, apart=True, newer_than=self._first_operation) if for_leftovers else Search(device)
+        search = Search(self._fit.device or "", apart=for_leftovers)
         variables = variables_in(frames)
         search.add(_of_kind(variables, "tensors"))
         for space in (*(frame.f_globals for frame in frames if is_users(frame)), vars(sys.modules["__main__"])):
@@ -141,13 +150,13 @@ def _of_kind(variables: list[Variable], kind: str) -> Iterable[Variable]:
     return (one for one in variables if one.kind == kind)
 
 
-def _apart_from(search: Search, in_use: set[int]) -> dict[Name, dict[int, int]]:
-    """The other blocks, by variable. Of a variable that also holds the model in use, by attribute."""
+def _by_variable(search: Search, leftovers: dict[int, int], in_use: set[int]) -> dict[Name, set[int]]:
+    """The addresses of the leftovers that each holds. A variable that also holds the model goes by its attributes."""
     needed = {name.root for name, held in search.held.items() if not in_use.isdisjoint(held.blocks)}
-    blocks: dict[Name, dict[int, int]] = defaultdict(dict)
+    blocks: dict[Name, set[int]] = defaultdict(set)
     for name, held in search.held.items():
         owner = name if name.root in needed else search.roots[name.root]
-        blocks[Name(*owner[:3])] |= {address: size for address, size in held.blocks.items() if address not in in_use}
+        blocks[Name(*owner[:3])] |= {address for address, _ in held.blocks.items() & leftovers.items()}
     return blocks
 
 

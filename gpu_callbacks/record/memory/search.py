@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import count, islice
-from math import inf
 from time import thread_time
 from types import CellType, FrameType, FunctionType, MethodType, ModuleType, TracebackType
 from typing import Any, NamedTuple
@@ -74,14 +73,13 @@ class Search:
     """Nearest objects first; then graphs and the rest of long containers, smallest first, until the time is up.
 
     A block counts for the first name that reaches it. With `apart`, it counts for every variable that does.
-    Tensors that autograd has recorded from its `newer_than`th operation on are passed over.
     """
 
-    def __init__(self, device: str, apart: bool = False, newer_than: float = inf) -> None:
+    def __init__(self, device: str, apart: bool = False) -> None:
         self.held: dict[Name, Held] = defaultdict(Held)
         self.unfinished: set[Name] | None = set()  # names that may hold more; None if any may
         self.roots: list[Name] = []
-        self._device, self._apart, self._newer_than = torch.device(device), apart, newer_than
+        self._device, self._apart = torch.device(device), apart
         self._waiting: deque[tuple[Name, Any]] = deque()
         self._later: list[tuple[int, int, Name, Any]] = []
         self._order, self._visits = count(), count()
@@ -163,8 +161,6 @@ class Search:
 
     def _visit_tensor(self, name: Name, tensor: torch.Tensor, in_graph: bool = False) -> None:
         node = _TENSOR.grad_fn.__get__(tensor)  # type: ignore[union-attr]
-        if node is not None and node._sequence_nr() >= self._newer_than:
-            return
         if not (block := _block_of(tensor, self._device)):
             if node is None:
                 return
