@@ -14,7 +14,7 @@ import hugging_face
 import numpy as np
 import pytest
 import torch
-from helpers import finding, ids
+from helpers import GPUDIAG, finding, ids
 from synthetic import report_of
 from torch import nn
 from torch.utils.data import DataLoader
@@ -228,6 +228,19 @@ def test_the_logits_that_trainer_gathers(gpu, cured):
         oom = finding(report, "memory.oom")
         assert oom.evidence["cause"] == "validation" and "the predictions that Trainer gathers" in oom.detail
         assert "preprocess_logits_for_metrics" in oom.fix and "eval_batch_size" not in oom.fix
+
+
+def test_a_global_of_a_script_that_does_not_know_of_us(on_gpu, shell, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import time, torch\n"
+        "net, outputs = torch.nn.Linear(4, 2**19).cuda(), []\n"
+        "for x in torch.utils.data.DataLoader(torch.zeros(120, 4), 8):\n"
+        "    outputs.append(net(x.cuda()))\n"
+        "    outputs[-1].sum().backward()\n"
+        "    time.sleep(0.025)\n"
+    )
+    done = shell(*on_gpu, *GPUDIAG, "run", "train.py")
+    assert "tensor.detach().cpu() into outputs" in done.stdout + done.stderr
 
 
 def test_two_lists_of_which_only_a_hook_knows(gpu):
@@ -455,6 +468,32 @@ def test_models_of_earlier_trials_are_named_by_their_variable(gpu):
     oom = finding(report, "memory.oom")
     assert trials > 2 and (oom.evidence["cause"], oom.evidence["held_by"]) == ("leftovers", ["results"])
     assert "del results  # in job" in oom.fix
+
+
+@pytest.mark.parametrize("framework", ["fastai", "lightning"])
+def test_a_frameworks_earlier_fit_is_named_and_not_the_one_that_runs(gpu, framework):
+    def job():
+        def make(width):
+            return nn.Sequential(nn.Linear(4, width), nn.Linear(width, width), nn.Linear(width, 2))
+
+        def fit(net, diag):
+            if framework == "fastai":
+                learn = fits.learner(Path(), fits.Points(16), net.cuda(), cbs=diag)
+                learn.dls.to("cuda")
+                learn.fit(1)
+                return learn
+            runs = fits.trainer(Path(), diag, accelerator="gpu", max_epochs=1, **QUIET)
+            runs.fit(module := fits.module(net=net), batches(2))
+            return module.cuda()
+
+        width = 8000 if framework == "fastai" else 13000  # fastai's Adam keeps a state, and this SGD none
+        baseline = fit(make(width), GPUDiag())
+        with pytest.raises(torch.OutOfMemoryError):
+            fit(make(width), diag := GPUDiag())
+        return finding(diag.report, "memory.oom"), type(baseline).__name__
+
+    oom, _ = gpu(job, **CARD)
+    assert (oom.evidence["cause"], oom.evidence["held_by"]) == ("leftovers", ["baseline"])
 
 
 @pytest.mark.parametrize(

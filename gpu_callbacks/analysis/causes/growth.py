@@ -69,7 +69,8 @@ def _growth_over(fit: Evidence, steps: pd.DataFrame) -> Growth | None:
     # A step needs room above what rests between steps.
     in_step = max(0, (steady_peak_mib(fit) or 0) - allocated.max() - rate)
     left = max(0, fit.total_mib - (outside_mib(fit) or 0) - in_step - allocated[-1]) / rate
-    return Growth(rate, grown, int(number[-1] + left) + 1) if left < GROWTH_HORIZON * len(steps) else None
+    seen = number[-1] - number[0] + 1
+    return Growth(rate, grown, int(number[-1] + left) + 1) if left < GROWTH_HORIZON * seen else None
 
 
 def ran_out(fit: Evidence) -> bool:

@@ -130,7 +130,7 @@ class Search:
             name, value = self._waiting.popleft()
             if id(value) not in (seen := self._seen[name.root]):
                 seen[id(value)] = value
-                with suppress(RuntimeError):  # another thread has changed a container, or a tensor has no memory
+                with suppress(Exception):  # it may be of any class, or another thread may be changing it
                     self._visit(name, value)
         return True
 
@@ -143,7 +143,7 @@ class Search:
         elif type(value) is FunctionType:
             self._visit_function(name, value)
         elif is_a(value, ModuleType):
-            space = ModuleType.__getattribute__(value, "__dict__")  # asked in any other way, a lazy module would load
+            space = vars(ModuleType)["__dict__"].__get__(value)  # asked in any other way, a lazy module would load
             if type(file := space.get("__file__")) is str and is_users_code(file, str(space.get("__name__"))):
                 self.add_globals(space)
         elif is_a(value, type):
