@@ -337,7 +337,7 @@ def test_the_search_runs_no_code_of_the_users_and_never_waits_for_the_gpu(gpu):
 
         spies = dict.fromkeys(("__getattr__", "__len__", "__iter__", "__getitem__", "__bool__", "__eq__"), tell)
         spies |= dict.fromkeys(("values", "items", "untyped_storage", "__hash__"), tell)
-        spies |= dict.fromkeys(("grad", "grad_fn", "device", "__class__"), property(tell))
+        spies |= dict.fromkeys(("grad", "grad_fn", "is_cuda", "__class__"), property(tell))
         nosy = [type("Nosy", (base,), spies)(*made) for base, *made in ((object,), (list, [1]), (dict, {1: 1}))]
         nosy.append(type("Lazy", (types.ModuleType,), {**spies, "__getattribute__": tell})("lazy"))
         nosy.append(mib(1).as_subclass(type("Nosy", (torch.Tensor,), {**spies, "__torch_function__": tell})))
@@ -470,8 +470,12 @@ def test_models_of_earlier_trials_are_named_by_their_variable(gpu):
     assert "del results  # in job" in oom.fix
 
 
-@pytest.mark.parametrize("framework", ["fastai", "lightning"])
-def test_a_frameworks_earlier_fit_is_named_and_not_the_one_that_runs(gpu, framework):
+@pytest.mark.parametrize(
+    ("framework", "width"),
+    [("fastai", 8000), ("lightning", 12000), ("lightning", 13000)],
+    ids=["fastai", "lightning", "lightning-in-moving-the-model"],
+)
+def test_a_frameworks_earlier_fit_is_named_and_not_the_one_that_runs(gpu, framework, width):
     def job():
         def make(width):
             return nn.Sequential(nn.Linear(4, width), nn.Linear(width, width), nn.Linear(width, 2))
@@ -486,7 +490,6 @@ def test_a_frameworks_earlier_fit_is_named_and_not_the_one_that_runs(gpu, framew
             runs.fit(module := fits.module(net=net), batches(2))
             return module.cuda()
 
-        width = 8000 if framework == "fastai" else 13000  # fastai's Adam keeps a state, and this SGD none
         baseline = fit(make(width), GPUDiag())
         with pytest.raises(torch.OutOfMemoryError):
             fit(make(width), diag := GPUDiag())
@@ -558,13 +561,13 @@ def test_leftovers_out_of_reach_are_not_blamed_on_the_model_or_the_batch(gpu):
 def test_another_library_in_the_process_holds_the_card(gpu, imported, named, cure):
     def job():
         model = make_model()
-        # As those libraries do, take the memory from CUDA itself.
-        assert ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(1200 * 2**20)) == 0
+        # As those libraries do, take it from CUDA itself: three quarters of the card, like JAX.
+        assert ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(3072 * 2**20)) == 0
         sys.modules.pop("jax", None), sys.modules.pop("tensorflow", None)
         sys.modules[imported] = types.ModuleType(imported)
         with pytest.raises(torch.OutOfMemoryError):
             trial(model, diag=(diag := GPUDiag()))
         return finding(diag.report, "memory.oom")
 
-    oom = gpu(job, **CARD)
+    oom = gpu(job, memory_mb=4096)
     assert oom.evidence["cause"] == "outside" and named in oom.detail and cure in oom.fix and not oom.change

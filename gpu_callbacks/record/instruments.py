@@ -235,7 +235,10 @@ class Instruments:
         if trainee and trainee.is_readable:
             self._fit.holders = trainee.holders()
             facts.forward_share = failure.forward_share(error, trainee.model) if facts.phase == "forward" else 1.0
-            self.timer.keepers.memory_ran_out(error, trainee)
+            self.timer.keepers.memory_ran_out(error, trainee.model, trainee.optimizers)
+        elif not self._fit.loaders and (model := failure.model_in(error)) is not None:  # in moving it to the GPU
+            self.timer.keepers.training_begins(allocator_mib(self.device_in_use() or "").allocated)
+            self.timer.keepers.memory_ran_out(error, model, [])
 
     def close(self) -> None:
         for ticker in self._tickers:

@@ -46,7 +46,7 @@ def why_memory_ran_out(fit: Evidence) -> Finding | None:
     card, step = full_card(fit, failure), None
     if holders and failure.phase and failure.stage == "train" and card.wanted:
         step = failed_step(fit, failure, holders, card.held, card.wanted)
-    cause = _held_by_something_else(fit, card, step) or _of_the_job_itself(fit, failure, card, step)
+    cause = _held_by_something_else(fit, failure, card, step) or _of_the_job_itself(fit, failure, card, step)
     asked = f"PyTorch asked for {memory(card.wanted)} more" if card.wanted else "An allocation failed"
     return Finding(
         "memory.oom",
@@ -66,11 +66,10 @@ def why_memory_ran_out(fit: Evidence) -> Finding | None:
 
 def _is_to_blame(mib: float, card: FullCard, step: FailedStep | None) -> bool:
     short_by = max((card.wanted or 0) - card.free, step.likely - card.room if step else 0)
-    # The need of a step that failed early is a guess. What holds more than all that PyTorch had is to blame anyway.
-    return mib >= max(min(short_by, card.room), LARGE_SHARE * card.total)
+    return mib >= max(short_by, LARGE_SHARE * card.total)
 
 
-def _held_by_something_else(fit: Evidence, card: FullCard, step: FailedStep | None) -> _Cause | None:
+def _held_by_something_else(fit: Evidence, failure: Failure, card: FullCard, step: FailedStep | None) -> _Cause | None:
     growth = growth_of(fit)
     if growth and growth.grown_mib >= card.others and _is_to_blame(growth.grown_mib, card, None):
         leak = leak_of(fit, growth)
@@ -78,13 +77,15 @@ def _held_by_something_else(fit: Evidence, card: FullCard, step: FailedStep | No
     if _is_to_blame(card.others, card, step):
         return _Cause("other-process", f"another process holds {memory(card.others)}", [MAKE_ROOM])
     if _is_to_blame(card.outside - CONTEXT_MIB, card, step):
-        return _held_outside_pytorch(card, fit.facts.failure.also_imported if fit.facts.failure else None)
-    if step and _is_to_blame(step.leftovers, card, step):
-        why = f"tensors that are not this model's held {memory(step.leftovers)} before training began"
-        keepers = left_over(fit)
+        return _held_outside_pytorch(card, failure.also_imported)
+    keepers = left_over(fit)
+    named_mib = max((one.mib for one in keepers.found), default=0)  # several may hold the same tensors
+    leftovers = step.leftovers if step else 0 if fit.facts.loaders else named_mib  # the last: in moving the model
+    if _is_to_blame(leftovers, card, step):
+        why = f"tensors that are not this model's held {memory(leftovers)} before training began"
         fix = keepers.cures or ["If they are earlier models or results, del their variables and run gc.collect()"]
-        fix += ["Or restart Python. If they are your data, keep it on the CPU and copy one batch at a time"]
-        return _Cause("leftovers", why, fix, keepers=keepers)
+        otherwise = "Or restart Python. If they are your data, keep it on the CPU and copy one batch at a time"
+        return _Cause("leftovers", why, [*fix, otherwise], keepers=keepers)
     return None
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import inf, isnan
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -17,7 +18,6 @@ from gpu_callbacks.model.facts import Fit, Keeper
 from gpu_callbacks.model.secrets import masked
 from gpu_callbacks.model.units import MIB
 from gpu_callbacks.record.memory import history
-from gpu_callbacks.record.memory.holders import Trainee
 from gpu_callbacks.record.memory.search import Name, Search
 from gpu_callbacks.record.memory.variables import Variable, is_users, last_error, own_stack, variables_in
 
@@ -56,10 +56,6 @@ class KeeperFinder:
         self._rises: dict[str, _Rise] = {}
         self._older: set[tuple[int, int]] = set()  # than the fit: the address and the size of each block
 
-    @property
-    def _may_search(self) -> bool:
-        return self._fit.on_cuda and not self._fit.light and PART not in self._fit.faults
-
     def memory_was_read(self, stage: str, step: int, allocated_mib: float) -> None:
         """On the training thread, after a step."""
         if not (rise := self._rises.get(stage)) or isnan(rise.first_mib):  # a loop's device may become known late
@@ -71,13 +67,14 @@ class KeeperFinder:
                 grows = rise.rises >= FEWEST_RISES and grown_mib >= LEAST_GROWTH_MIB
             else:
                 grows = grown_mib >= LARGE_SHARE * (self._fit.card.memory_mib or inf)
-            if grows and grown_mib >= rise.search_at_mib and self._may_search:
+            may_search = self._fit.on_cuda and not self._fit.light and PART not in self._fit.faults
+            if grows and grown_mib >= rise.search_at_mib and may_search:
                 rise.search_at_mib = grown_mib * (2 if rise.search_at_mib else 1)
                 with contained(self._fit.faults, PART):
                     self._search_again(stage, step, rise)
 
     def _search_again(self, stage: str, step: int, rise: _Rise) -> None:
-        search = self._search(list(own_stack()))
+        search = _search(list(own_stack()))
         sizes = {name: (held.bytes, held.in_graph) for name, held in search.held.items()}
         if rise.unfinished is not None and search.unfinished is not None:
             risen = (rise.highest_mib - rise.searched_mib) * MIB
@@ -105,10 +102,10 @@ class KeeperFinder:
                     if block["state"] == "active_allocated"
                 }
 
-    def memory_ran_out(self, error: BaseException, trainee: Trainee) -> None:
-        if self._may_search and self._older:
+    def memory_ran_out(self, error: BaseException, model: torch.nn.Module, optimizers: list[Any]) -> None:
+        if self._older:
             with contained(self._fit.faults, PART):
-                self._name_leftovers(error, self._addresses_of(trainee))
+                self._name_leftovers(error, _addresses_of(model, optimizers))
 
     def _name_leftovers(self, error: BaseException, in_use: set[int]) -> None:
         """Every variable that holds them, since memory is freed only when all have let go."""
@@ -117,33 +114,36 @@ class KeeperFinder:
             return
         ended = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         frames = dict.fromkeys(frame for frame in (*ended, *own_stack()) if is_users(frame))
-        blocks = _by_variable(self._search(list(frames), for_leftovers=True), leftovers, in_use)
+        blocks = _by_variable(_search(list(frames), for_leftovers=True), leftovers, in_use)
         sizes = {name: sum(leftovers[address] for address in held) for name, held in blocks.items()}
         named = [name for name, size in sizes.items() if size >= NAMED_SHARE * total]
         together = {address for name in named for address in blocks[name]}
         if sum(leftovers[address] for address in together) >= EXPLAINED[0] * total:
             self._keep("before", [_keeper(name, "before", sizes[name]) for name in named])
 
-    def _addresses_of(self, trainee: Trainee) -> set[int]:
-        search = Search(self._fit.device or "")
-        parts = [*trainee.weights, *trainee.model.buffers(), *(one.state for one in trainee.optimizers)]
-        search.add(Variable("", None, part) for part in parts)
-        search.run()
-        return {address for held in search.held.values() for address in held.blocks}
-
-    def _search(self, frames: list[FrameType], for_leftovers: bool = False) -> Search:
-        search = Search(self._fit.device or "", apart=for_leftovers)
-        variables = variables_in(frames)
-        search.add(_of_kind(variables, "tensors"))
-        for space in (*(frame.f_globals for frame in frames if is_users(frame)), vars(sys.modules["__main__"])):
-            search.add_globals(space)
-        search.add(last_error() if for_leftovers else _of_kind(variables, "library"))
-        search.run()
-        return search
-
     def _keep(self, stage: str, keepers: list[Keeper]) -> None:
         others = [one for one in self._fit.keepers if one.stage != stage]
         self._fit.keepers = others + sorted(keepers, key=lambda one: -one.mib)
+
+
+def _search(frames: list[FrameType], for_leftovers: bool = False) -> Search:
+    search = Search(apart=for_leftovers)
+    variables = variables_in(frames)
+    search.add(_of_kind(variables, "tensors"))
+    for space in (*(frame.f_globals for frame in frames if is_users(frame)), vars(sys.modules["__main__"])):
+        search.add_globals(space)
+    search.add(last_error() if for_leftovers else _of_kind(variables, "library"))
+    search.run()
+    return search
+
+
+def _addresses_of(model: torch.nn.Module, optimizers: list[Any]) -> set[int]:
+    parts = [*model.parameters(), *model.buffers()]
+    parts += [part for one in optimizers for part in (one.state, one.param_groups)]
+    search = Search()
+    search.add(Variable("", None, part) for part in parts)
+    search.run()
+    return {address for held in search.held.values() for address in held.blocks}
 
 
 def _of_kind(variables: list[Variable], kind: str) -> Iterable[Variable]:

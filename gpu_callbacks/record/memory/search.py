@@ -34,7 +34,7 @@ _BUILT_IN = frozenset(map(id, (*_CONTAINERS, OrderedDict)))
 _WRAPPERS = (MethodType, CellType, partial, type(lru_cache(len)), BaseException, TracebackType, FrameType)
 # These hold no tensors of their own, and lead to much else. A shell holds every variable a second time.
 _UNOPENED = ("gpu_callbacks", "IPython", "ipykernel", "logging", "numpy", "pandas", "matplotlib", "typing", "plum")
-_TENSOR = torch._C.TensorBase  # its attributes are read directly, since a subclass may have its own
+_TENSOR: Any = torch._C.TensorBase  # its attributes are read directly, since a subclass may have its own
 
 
 class Name(NamedTuple):
@@ -75,11 +75,11 @@ class Search:
     A block counts for the first name that reaches it. With `apart`, it counts for every variable that does.
     """
 
-    def __init__(self, device: str, apart: bool = False) -> None:
+    def __init__(self, apart: bool = False) -> None:
         self.held: dict[Name, Held] = defaultdict(Held)
         self.unfinished: set[Name] | None = set()  # names that may hold more; None if any may
         self.roots: list[Name] = []
-        self._device, self._apart = torch.device(device), apart
+        self._apart = apart
         self._waiting: deque[tuple[Name, Any]] = deque()
         self._later: list[tuple[int, int, Name, Any]] = []
         self._order, self._visits = count(), count()
@@ -160,8 +160,8 @@ class Search:
             self._visit_object(name, value)
 
     def _visit_tensor(self, name: Name, tensor: torch.Tensor, in_graph: bool = False) -> None:
-        node = _TENSOR.grad_fn.__get__(tensor)  # type: ignore[union-attr]
-        if not (block := _block_of(tensor, self._device)):
+        node = _TENSOR.grad_fn.__get__(tensor)
+        if not (block := _block_of(tensor)):
             if node is None:
                 return
         elif block[0] not in (addresses := self._addresses[name.root]):
@@ -171,7 +171,7 @@ class Search:
         if node is not None and not in_graph:
             self.held.setdefault(name, Held())
             heapq.heappush(self._later, (PROBED_ITEMS, next(self._order), name, node))
-        elif node is None and (gradient := _TENSOR.grad.__get__(tensor)) is not None:  # type: ignore[union-attr]
+        elif node is None and (gradient := _TENSOR.grad.__get__(tensor)) is not None:
             self._visit_tensor(name, gradient, in_graph)
 
     def _visit_node(self, name: Name, node: Any) -> None:
@@ -237,10 +237,10 @@ def _may_hold(value: Any) -> bool:
     return kind not in _LEAVES and (kind not in _BUILT_IN or len(value) > 0)
 
 
-def _block_of(tensor: torch.Tensor, device: torch.device) -> tuple[int, int] | None:
-    """The address and the size of its memory, if that is on this device."""
+def _block_of(tensor: torch.Tensor) -> tuple[int, int] | None:
+    """The address and the size of its memory, if that is on a GPU. No two GPUs have the same address."""
     is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    if not is_plain or _TENSOR.device.__get__(tensor) != device or _TENSOR.layout.__get__(tensor) != torch.strided:  # type: ignore[attr-defined]
+    if not (is_plain and _TENSOR.is_cuda.__get__(tensor) and _TENSOR.layout.__get__(tensor) == torch.strided):
         return None
     storage = _TENSOR.untyped_storage(tensor)
     return storage.data_ptr(), storage.nbytes()
