@@ -472,8 +472,8 @@ def test_models_of_earlier_trials_are_named_by_their_variable(gpu):
 
 @pytest.mark.parametrize(
     ("framework", "width"),
-    [("fastai", 8000), ("lightning", 12000), ("lightning", 13000)],
-    ids=["fastai", "lightning", "lightning-in-moving-the-model"],
+    [("fastai", 8000), ("fastai", 17000), ("lightning", 12000), ("lightning", 13000)],
+    ids=["fastai", "fastai-in-moving-the-model", "lightning", "lightning-in-moving-the-model"],
 )
 def test_a_frameworks_earlier_fit_is_named_and_not_the_one_that_runs(gpu, framework, width):
     def job():
@@ -482,7 +482,7 @@ def test_a_frameworks_earlier_fit_is_named_and_not_the_one_that_runs(gpu, framew
 
         def fit(net, diag):
             if framework == "fastai":
-                learn = fits.learner(Path(), fits.Points(16), net.cuda(), cbs=diag)
+                learn = fits.learner(Path(), fits.Points(16), net, cbs=diag)
                 learn.dls.to("cuda")
                 learn.fit(1)
                 return learn
@@ -490,7 +490,7 @@ def test_a_frameworks_earlier_fit_is_named_and_not_the_one_that_runs(gpu, framew
             runs.fit(module := fits.module(net=net), batches(2))
             return module.cuda()
 
-        baseline = fit(make(width), GPUDiag())
+        baseline = fit(make(min(width, 8000) if framework == "fastai" else width), GPUDiag())
         with pytest.raises(torch.OutOfMemoryError):
             fit(make(width), diag := GPUDiag())
         return finding(diag.report, "memory.oom"), type(baseline).__name__

@@ -235,6 +235,7 @@ class Instruments:
         if trainee and trainee.is_readable:
             self._fit.holders = trainee.holders()
             facts.forward_share = failure.forward_share(error, trainee.model) if facts.phase == "forward" else 1.0
+        if trainee and trainee.is_readable and self._fit.loaders:
             self.timer.keepers.memory_ran_out(error, trainee.model, trainee.optimizers)
         elif not self._fit.loaders and (model := failure.model_in(error)) is not None:  # in moving it to the GPU
             self.timer.keepers.training_begins(allocator_mib(self.device_in_use() or "").allocated)

@@ -79,8 +79,9 @@ def _held_by_something_else(fit: Evidence, failure: Failure, card: FullCard, ste
     if _is_to_blame(card.outside - CONTEXT_MIB, card, step):
         return _held_outside_pytorch(card, failure.also_imported)
     keepers = left_over(fit)
-    named_mib = max((one.mib for one in keepers.found), default=0)  # several may hold the same tensors
-    leftovers = step.leftovers if step else 0 if fit.facts.loaders else named_mib  # the last: in moving the model
+    leftovers = step.leftovers if step else 0
+    if not fit.facts.loaders:  # it failed in moving the model. Several names may stand for the same tensors
+        leftovers, step = max((one.mib for one in keepers.found), default=0), None
     if _is_to_blame(leftovers, card, step):
         why = f"tensors that are not this model's held {memory(leftovers)} before training began"
         fix = keepers.cures or ["If they are earlier models or results, del their variables and run gc.collect()"]
