@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import linecache
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -114,6 +115,7 @@ class Instruments:
         if self._before_training_mib is None and torch.cuda.is_initialized():  # a plain loop's device is not known yet
             held_mib = allocator_mib(self._fit.device or "cuda").allocated
             self._before_training_mib = None if isnan(held_mib) else round(held_mib, 1)
+            self.timer.keepers.training_begins(held_mib)
         current = Pass(stage, epoch, describe_loader(source), sizes=batch_sizes_of(source), in_doubt=in_doubt)
         current.first_row = self.recording.step_count
         if in_doubt:
@@ -228,10 +230,16 @@ class Instruments:
         facts.phase, facts.batch_size = failure.phase_of(error), self.timer.batch_size
         facts.in_half_precision = failure.ran_in_half_precision(error)
         facts.before_training_mib = self._before_training_mib
+        facts.also_imported = [name for name in ("jax", "tensorflow") if name in sys.modules]
         trainee = self.census.trainee(or_model=failure.model_in(error))
         if trainee and trainee.is_readable:
             self._fit.holders = trainee.holders()
             facts.forward_share = failure.forward_share(error, trainee.model) if facts.phase == "forward" else 1.0
+        if trainee and trainee.is_readable and self._fit.loaders:
+            self.timer.keepers.memory_ran_out(error, trainee.model, trainee.optimizers)
+        elif not self._fit.loaders and (model := failure.model_in(error)) is not None:  # in moving it to the GPU
+            self.timer.keepers.training_begins(allocator_mib(self.device_in_use() or "").allocated)
+            self.timer.keepers.memory_ran_out(error, model, [])
 
     def close(self) -> None:
         for ticker in self._tickers:

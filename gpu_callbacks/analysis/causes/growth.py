@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.predict.memory import outside_mib
@@ -17,7 +18,6 @@ SLOWEST_RISE = 1 / 3  # of the median rate: a part that rises more slowly shows 
 GROWTH_MIB = 32  # less could be a list of losses
 GROWTH_HORIZON = 1000  # it must run out within this many times the steps seen
 _ON_THE_GPU = re.compile(r"\b(CUDA|HIP|MPS|XPU)\b[\w :]{0,20}out of memory|\bCU[A-Z]+_STATUS_ALLOC_FAILED")
-KEEP_NO_GRAPH = "Look for tensors that outlive their step. Keep loss.item() or output.detach().cpu(), not the tensor"
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,20 @@ def steady_peak_mib(fit: Evidence) -> float | None:
 
 def growth_of(fit: Evidence) -> Growth | None:
     steps = fit.steps[fit.steps.stage == "train"].dropna(subset="mem_allocated_mib").iloc[1:]
+    return _growth_over(fit, steps) or _growth_by_validation(fit, steps)
+
+
+def _growth_by_validation(fit: Evidence, steps: pd.DataFrame) -> Growth | None:
+    """Training's steps then show a staircase, whose last stair looks like a plateau unless the epochs are many."""
+    validations = fit.steps[fit.steps.stage == "valid"].groupby("epoch").mem_allocated_mib
+    if (validations.last() - validations.first()).sum() < GROWTH_MIB or steps.trainable_pct.nunique() > 1:
+        return None
+    return _growth_over(
+        fit, steps.sort_values("mem_allocated_mib", kind="stable").drop_duplicates("epoch").sort_index()
+    )
+
+
+def _growth_over(fit: Evidence, steps: pd.DataFrame) -> Growth | None:
     parts = GROWTH_PARTS
     if fit.facts.failure:  # its last step was cut short, and a fast leak leaves few before it
         steps = steps.iloc[:-1]
@@ -55,7 +69,8 @@ def growth_of(fit: Evidence) -> Growth | None:
     # A step needs room above what rests between steps.
     in_step = max(0, (steady_peak_mib(fit) or 0) - allocated.max() - rate)
     left = max(0, fit.total_mib - (outside_mib(fit) or 0) - in_step - allocated[-1]) / rate
-    return Growth(rate, grown, int(number[-1] + left) + 1) if left < GROWTH_HORIZON * len(steps) else None
+    seen = number[-1] - number[0] + 1
+    return Growth(rate, grown, int(number[-1] + left) + 1) if left < GROWTH_HORIZON * seen else None
 
 
 def ran_out(fit: Evidence) -> bool:
