@@ -5,17 +5,13 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-import numpy as np
-
+from gpu_callbacks.analysis.causes.floor import GROWTH_HORIZON, GROWTH_PARTS, rise_per_step
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.predict.memory import outside_mib
 from gpu_callbacks.analysis.timeline import known
 
-GROWTH_PARTS = 5  # the floor must rise through each, so a plateau, one jump or a sawtooth is not growth
 FEWEST_GROWTH_PARTS = 3  # two rises in a row: one may be a single jump
-SLOWEST_RISE = 1 / 3  # of the median rate: a part that rises more slowly shows that growth has stopped
 GROWTH_MIB = 32  # less could be a list of losses
-GROWTH_HORIZON = 1000  # it must run out within this many times the steps seen
 _ON_THE_GPU = re.compile(r"\b(CUDA|HIP|MPS|XPU)\b[\w :]{0,20}out of memory|\bCU[A-Z]+_STATUS_ALLOC_FAILED")
 KEEP_NO_GRAPH = "Look for tensors that outlive their step. Keep loss.item() or output.detach().cpu(), not the tensor"
 
@@ -44,11 +40,8 @@ def growth_of(fit: Evidence) -> Growth | None:
     if len(steps) < parts:
         return None
     number, allocated = steps.step.to_numpy(float), steps.mem_allocated_mib.to_numpy(float)
-    lowest = [part[np.argmin(allocated[part])] for part in np.array_split(np.arange(len(steps)), parts)]
-    rates = np.diff(allocated[lowest]) / np.diff(number[lowest])
-    rate, grown = float(np.median(rates)), float(allocated[-1] - allocated[0])
-    still_rising = allocated[-1] - allocated[lowest[-1]] >= SLOWEST_RISE * rate * (number[-1] - number[lowest[-1]])
-    if rate <= 0 or rates.min() < SLOWEST_RISE * rate or grown < GROWTH_MIB or not still_rising:
+    rate, grown = rise_per_step(number, allocated, parts), float(allocated[-1] - allocated[0])
+    if not rate or grown < GROWTH_MIB:
         return None
     if not fit.total_mib:
         return Growth(rate, grown, None)
