@@ -19,8 +19,9 @@ class RunningFit(Alerts):
         self.timer = SimpleNamespace(
             counts={"train": 200}, fetching_since=None, memory=SimpleNamespace(allocated=500), step_s=0.0
         )
+        self.ram = SimpleNamespace(in_use_mib=1000, limit_mib=16000)
         recording = SimpleNamespace(fit=self.run.fits[0], now=lambda: self.now_s)
-        super().__init__(SimpleNamespace(timer=self.timer, recording=recording), self.output)
+        super().__init__(SimpleNamespace(timer=self.timer, recording=recording, ram=self.ram), self.output)
         self.import_analysis()
 
     def _recent(self):

@@ -49,7 +49,7 @@ EXPLAINS = (
 # A finding is ranked by the first row that it fits, and within a row by its place in the plan, or else by its cost.
 ORDER: tuple[Callable[[Finding, Plan], object], ...] = (
     lambda finding, plan: matches(finding.id, ("cpu", "memory.oom")),
-    lambda finding, plan: finding.id == "memory.growth" and _may_end_the_fit(finding),
+    lambda finding, plan: finding.id in ("memory.growth", "memory.host-growth") and may_end_the_fit(finding),
     lambda finding, plan: finding.id in plan.ids and finding.id not in plan.minor,
     lambda finding, plan: finding.id not in plan.ids and (finding.severity == "problem" or finding.cost_s),
     lambda finding, plan: finding.id == "data.padding" and can_be_the_verdict(finding, plan),
@@ -65,7 +65,7 @@ def can_be_the_verdict(finding: Finding, plan: Plan) -> bool:
     return finding.id not in (*NEVER_THE_VERDICT, *plan.minor)
 
 
-def _may_end_the_fit(growth: Finding) -> bool:
+def may_end_the_fit(growth: Finding) -> bool:
     out_at, planned = growth.evidence["oom_step"], growth.evidence["planned_steps"]
     return not (out_at and planned and out_at > planned)
 

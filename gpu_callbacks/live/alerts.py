@@ -22,7 +22,8 @@ LONGEST_BETWEEN_ADVICE_S = 300.0  # so that even a fit of days hears of a change
 SAME_PACE = 0.1  # step times that differ by less than this share are ordinary noise
 STUCK_S = 60.0  # longer than starting workers or filling a shuffle buffer usually takes
 RECENT_STEPS = 10_000  # a diagnosis is of these only, so that its cost does not grow with the fit
-MEMORY_ALARM_SHARE = 0.05  # of the card: a rise this large is diagnosed at once, while there is still time to warn
+MEMORY_ALARM_SHARE = 0.05  # of the card or of RAM: such a rise is diagnosed at once, while there is time to warn
+GPU_GROWTH, RAM_GROWTH = "memory.growth", "memory.host-growth"
 
 
 class Alerts:
@@ -30,9 +31,9 @@ class Alerts:
 
     def __init__(self, instruments: Instruments, stream: TextIO | None) -> None:
         self._instruments, self._stream = instruments, stream
-        self._due_s, self._least_memory_mib = FIRST_ADVICE_S, inf
+        self._due_s = FIRST_ADVICE_S
         self._verdict, self._step_s_when_told = "inconclusive", inf
-        self._told_of_growth = False
+        self._least_mib = {GPU_GROWTH: inf, RAM_GROWTH: inf}  # whence a rise is counted, for each growth not yet told
         self._told_of_fetch: float | None = None
         self._has_imports = False
         self.awaits_imports = False
@@ -56,9 +57,9 @@ class Alerts:
         self._tell_if_stuck()
         if self._instruments.timer.counts["train"] >= FIRST_ADVICE_STEPS:
             due = self._instruments.recording.now() >= self._due_s and self._may_have_news()
-            if self._memory_has_risen() or due:
+            if (risen := self._risen()) or due:
                 if self._has_imports:
-                    self._advise(due)
+                    self._advise(due, risen)
                 else:
                     self.awaits_imports = True
         return CHECK_EVERY_S
@@ -74,26 +75,40 @@ class Alerts:
             self._told_of_fetch = since
             say(f"\n{stuck_text(perf_counter() - since, self._instruments.waiting_at())}", self._stream)
 
-    def _memory_has_risen(self) -> bool:
-        allocated_mib = self._instruments.timer.memory.allocated
-        card_mib = self._instruments.recording.fit.card.memory_mib
-        self._least_memory_mib = min(allocated_mib, self._least_memory_mib)
-        risen_mib = allocated_mib - self._least_memory_mib
-        return not self._told_of_growth and risen_mib > MEMORY_ALARM_SHARE * (card_mib or inf)
+    def _in_use_and_limit_mib(self, growth: str) -> tuple[float, float]:
+        instruments = self._instruments
+        if growth == RAM_GROWTH:
+            return instruments.ram.in_use_mib, instruments.ram.limit_mib / instruments.recording.fit.local_ranks
+        return instruments.timer.memory.allocated, instruments.recording.fit.card.memory_mib or inf
 
-    def _advise(self, due: bool) -> None:
+    def _risen(self) -> list[str]:
+        """The kinds of growth for which memory has risen enough to look at once."""
+        risen = []
+        for growth, least_mib in self._least_mib.items():
+            in_use_mib, limit_mib = self._in_use_and_limit_mib(growth)
+            # RAM is read at any moment of a step, so only a new height counts: each swing would cost a diagnosis.
+            if growth == GPU_GROWTH or least_mib == inf:
+                self._least_mib[growth] = min(in_use_mib, least_mib)
+            if in_use_mib - least_mib > MEMORY_ALARM_SHARE * limit_mib:
+                risen.append(growth)
+        return risen
+
+    def _advise(self, due: bool, risen: list[str]) -> None:
         from gpu_callbacks.analysis.diagnose import diagnose
+        from gpu_callbacks.analysis.precedence import may_end_the_fit
 
-        self._least_memory_mib = self._instruments.timer.memory.allocated
+        self._least_mib |= {growth: self._in_use_and_limit_mib(growth)[0] for growth in risen}
         report = diagnose(self._recent())
-        if not self._told_of_growth and any(finding.id == "memory.growth" for finding in report.findings):
-            self._told_of_growth = True
-            say(f"\n{early_text(report, 'memory.growth')}", self._stream)
+        for finding in report.findings:
+            # A slow rise in RAM that the fit will outlast is often a cache, and can wait for the report.
+            if finding.id in self._least_mib and (finding.id in (GPU_GROWTH, *risen) or may_end_the_fit(finding)):
+                del self._least_mib[finding.id]
+                say(f"\n{early_text(report, finding.id)}", self._stream)
         if due:
             now = self._instruments.recording.now()
             self._due_s = now + max(FIRST_ADVICE_S, min(BETWEEN_ADVICE_SHARE * now, LONGEST_BETWEEN_ADVICE_S))
-            # A cpu.* verdict was printed before the first batch, and growing memory a few lines above.
-            told_already = report.verdict.startswith(("cpu.", "memory.growth"))
+            # A cpu.* verdict was printed before the first batch, and growing memory is dealt with above.
+            told_already = report.verdict.startswith(("cpu.", GPU_GROWTH, RAM_GROWTH))
             if report.verdict not in (self._verdict, "inconclusive") and not told_already:
                 self._verdict, self._step_s_when_told = report.verdict, self._instruments.timer.step_s
                 say(f"\n{early_text(report, report.verdict)}", self._stream)

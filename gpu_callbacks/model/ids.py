@@ -7,7 +7,7 @@ _FAMILIES = {
     "data": "io-bound cpu-bound no-cores slow worker-restart transfer padding",
     "gpu": "frozen-layers small-batches fp32 shared throttled unused underused",
     "loop": "host-code sync cache-clearing callbacks checkpoint validation anomaly-mode recompiles",
-    "memory": "growth near-limit oom cached",
+    "memory": "growth host-growth near-limit oom cached",
     "ranks": "straggler communication",
 }
 FAMILIES = tuple(_FAMILIES)

@@ -68,6 +68,9 @@ SAMPLE_COLUMNS = {
     "cpu_pct": FLOAT,
     "loader_cpu_pct": FLOAT,
     "loader_runqueue_pct": FLOAT,
+    "ram_mib": FLOAT,
+    "worker_ram_gain_mib": FLOAT,
+    "ram_free_mib": FLOAT,
 }
 EPOCH_COLUMNS = {
     "fit": INT,

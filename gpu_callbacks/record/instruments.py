@@ -25,6 +25,7 @@ from gpu_callbacks.record.clock.gradients import GradientClock
 from gpu_callbacks.record.clock.steps import Pass, StepTimer
 from gpu_callbacks.record.data.datasets import IN_DOUBT, Datasets
 from gpu_callbacks.record.data.objects import batch_sizes_of, describe_loader, describe_model, running_workers
+from gpu_callbacks.record.host.ram import Ram
 from gpu_callbacks.record.host.resources import Cores
 from gpu_callbacks.record.memory import failure
 from gpu_callbacks.record.memory.census import PART as CENSUS
@@ -63,6 +64,7 @@ class Instruments:
         self.gradients = GradientClock(self._fit)
         self.census = timer.census
         self._cores = Cores()
+        self.ram = Ram()
         self._datasets = Datasets(self._fit.faults)
         self._gpus: GpuReader | None = None
         self._workers: WorkerSamplers | None = None
@@ -157,6 +159,9 @@ class Instruments:
             with contained(self._fit.faults, "reading the GPU"):
                 readings = [vars(reading) for reading in self._gpus.read(fresh_processes)]
         host = {"cpu_pct": self._cores.busy_pct()}
+        if "reading RAM" not in self._fit.faults:
+            with contained(self._fit.faults, "reading RAM"):
+                host |= self.ram.read(self.recording.size_bytes)
         if self._workers and "sampling in loader workers" not in self._fit.faults:
             with contained(self._fit.faults, "sampling in loader workers"):
                 host["loader_cpu_pct"], host["loader_runqueue_pct"] = self._workers.collect()

@@ -27,6 +27,7 @@ STEP_FIELDS = (
 SAMPLE_FIELDS = (
     *("time_s", "gpu", "gpu_util_pct", "mem_used_mib", "mem_total_mib", "power_w", "temperature_c", "clock_mhz"),
     *("throttle_bits", "other_processes", "other_mem_mib", "cpu_pct", "loader_cpu_pct", "loader_runqueue_pct"),
+    *("ram_mib", "worker_ram_gain_mib", "ram_free_mib"),
 )
 GPU_FIELDS = ("gap_ms", "step_ms")
 GPU_TIMING = "step timing on the GPU"  # the key in `Fit.faults` that says why `gpu_times` has stopped growing
@@ -67,6 +68,10 @@ class Recording:
     @property
     def sample_count(self) -> int:
         return len(self.sample_rows) // len(SAMPLE_FIELDS)
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(len(rows) * rows.itemsize for rows in (self.step_rows, self.gpu_times, self.sample_rows))
 
     def add_sample(self, values: Mapping[str, float | None]) -> None:
         self.sample_rows.extend([nan if (value := values.get(name)) is None else value for name in SAMPLE_FIELDS])

@@ -50,11 +50,12 @@ def _receive() -> Any:
 
 def _follow_and_report(job: Job) -> None:
     # These come after the fork, since importing NumPy starts threads.
-    from gpu_callbacks.cli.program.reports import report_on_run, report_on_watch
+    from gpu_callbacks.cli.program.reports import report_on_run, report_on_watch, tell_if_killed_for_ram
     from gpu_callbacks.live.autosave import Autosave
+    from gpu_callbacks.record.host.kills import Kills
     from gpu_callbacks.record.outside import Outside
 
-    launch, outside = job.launch, Outside(job.name)
+    launch, outside, kills = job.launch, Outside(job.name), Kills()
     with suppress(BrokenPipeError):
         say(str(os.getpid()))
     if (pid := _receive()) is None:
@@ -64,14 +65,18 @@ def _follow_and_report(job: Job) -> None:
     sampler = Ticker(
         "sampling", recording.fit.faults, lambda: IDLE_S if launch and launch.notes(Note.FIT) else outside.tick()
     )
+    kill_watch = Ticker("watching for a kill", recording.fit.faults, lambda: kills.look(pid))
     autosave = Autosave(job.out, recording, outside.facts) if job.out and not launch else None
     finished, status = _wait_for_exit(program, launch) if launch and launch.pid else _wait_for_parent(program)
+    kill_watch.stop(STOP_SAMPLING_S)
+    kills.look(pid)
     fit = outside.facts(finished, status)
     sampler.stop(STOP_SAMPLING_S)
     recording.fit = fit
     if autosave:
         autosave.finish()
     report_on_run(job, launch, recording) if launch else report_on_watch(recording)
+    tell_if_killed_for_ram(kills, launch, finished, status)
 
 
 def _wait_for_exit(program: psutil.Process | None, launch: Launch) -> tuple[bool, int | None]:

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 from gpu_callbacks.cli.program.start import Job
 from gpu_callbacks.live.console import say
-from gpu_callbacks.live.launch import Launch, Note
+from gpu_callbacks.live.launch import Launch, Note, status_after
 from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.readers.load import read
+from gpu_callbacks.record.host.kills import Kills
 from gpu_callbacks.record.recording import Recording
 from gpu_callbacks.render.report import report_on
 from gpu_callbacks.storage.files import is_flat
 from gpu_callbacks.storage.write import write_folder
+
+KILLED = status_after(9)  # SIGKILL, which Windows has no name for
+STOPPED = (status_after(2), status_after(15))  # by Ctrl-C or a plain kill
+_WORKER_KILLED = re.compile(r"DataLoader worker \(pid.*(killed by signal: Killed|exited unexpectedly)")
+USE_LESS_RAM = (
+    "  Fix    Use fewer loader workers, keep less data in RAM, or ask for more (Slurm: --mem, Docker: --memory)"
+)
 
 
 def report_on_watch(recording: Recording) -> None:
@@ -29,6 +38,29 @@ def report_on_run(job: Job, launch: Launch, from_outside: Recording) -> None:
         _tell("GPUDiag: the report of these ranks is on the machine of rank 0")
     else:
         _report_from_outside(job, launch, from_outside.data())
+
+
+def tell_if_killed_for_ram(kills: Kills, launch: Launch | None, finished: bool, status: int | None) -> None:
+    """A program that has taken over `gpudiag` leaves no status when it is killed."""
+    if not kills.is_recent or status in (0, *STOPPED):
+        return
+    if not kills.spared_the_program and (status == KILLED or not finished):
+        _tell(f"GPUDiag: the kernel killed the program because RAM ran out (not the GPU's memory).\n{USE_LESS_RAM}")
+    elif finished and launch and (victim := _lost_process(launch)):
+        _tell(
+            f"GPUDiag: {victim} was probably killed because RAM ran out (not the GPU's memory):\n"
+            f"the kernel killed a process for that just before the program ended.\n{USE_LESS_RAM}"
+        )
+
+
+def _lost_process(launch: Launch) -> str | None:
+    """The process whose sudden end stopped the latest fit, in a program that lived on."""
+    if not (launch.notes(Note.FIT) and os.path.exists(launch.out)):
+        return None
+    fit = read(launch.out).ranks()[0]
+    if fit.failure and _WORKER_KILLED.search(fit.failure.message):
+        return "a loader worker"
+    return None if fit.ended else "a training process"
 
 
 def _tell(text: object) -> None:

@@ -14,6 +14,8 @@ from gpu_callbacks.model.units import MIB
 
 SHORTEST_READING_S = 0.05  # Linux counts CPU time in ticks of 10 ms, so a share of less than five would be noise
 CGROUP, OWN_CGROUPS, CPUS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"), Path("/sys/devices/system/cpu")
+VMSTAT = Path("/proc/vmstat")
+NO_LIMIT = 2**62  # bytes: version 1 of cgroups writes "none" as a number above this
 
 
 def _words(path: Path) -> list[str]:
@@ -42,15 +44,32 @@ def _cpu_quota(root: Path) -> tuple[float, Path] | None:
     return min(quotas, default=None)
 
 
-def free_ram_mib(root: Path = CGROUP) -> float:
-    limits = [(root / group / "memory.max", "anon") for group in _cgroups()]
-    limits += [(root / "memory" / group / "memory.limit_in_bytes", "total_rss") for group in _cgroups("memory")]
+def _counters(path: Path) -> dict[str, int]:
+    words = _words(path)
+    return {name: int(value) for name, value in zip(words[::2], words[1::2], strict=False) if value.isdigit()}
+
+
+def _memory_files(root: Path, in_version_2: str, in_version_1: str) -> list[Path]:
+    files = [root / group / in_version_2 for group in _cgroups()]
+    return files + [root / "memory" / group / in_version_1 for group in _cgroups("memory")]
+
+
+def free_ram_mib(root: Path | None = None) -> float:
+    """Under the tightest limit, the machine's or a cgroup's. The page cache counts as free."""
     free = [psutil.virtual_memory().available]
-    for file, in_use in limits:
-        limit, stat = _words(file), _words(file.with_name("memory.stat"))
-        if limit and limit[0].isdigit():
-            free.append(int(limit[0]) - (int(stat[stat.index(in_use) + 1]) if in_use in stat else 0))
+    for file in _memory_files(root or CGROUP, "memory.max", "memory.limit_in_bytes"):
+        limit = _words(file)
+        if limit and limit[0].isdigit() and int(limit[0]) < NO_LIMIT:
+            stat = _counters(file.with_name("memory.stat"))
+            in_use = ("anon", "shmem") if file.name == "memory.max" else ("total_rss", "total_shmem")
+            free.append(int(limit[0]) - sum(stat.get(name, 0) for name in in_use))
     return round(float(min(free)) / MIB)
+
+
+def kills_for_ram() -> int | None:
+    """How many processes the kernel has killed for RAM: in the nearest cgroup that counts them, or on the machine."""
+    files = [*_memory_files(CGROUP, "memory.events", "memory.oom_control"), VMSTAT]
+    return next((counters["oom_kill"] for counters in map(_counters, files) if "oom_kill" in counters), None)
 
 
 def free_shared_memory_mib(folder: str = "/dev/shm") -> float | None:
