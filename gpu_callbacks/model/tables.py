@@ -51,6 +51,7 @@ STEP_COLUMNS = {
     "wait_cpu_pct": FLOAT,
     "cores": FLOAT,
 }
+RAM_COLUMNS = {"ram_mib": FLOAT, "worker_ram_gain_mib": FLOAT, "ram_free_mib": FLOAT}
 SAMPLE_COLUMNS = {
     "fit": INT,
     "rank": INT,
@@ -68,9 +69,7 @@ SAMPLE_COLUMNS = {
     "cpu_pct": FLOAT,
     "loader_cpu_pct": FLOAT,
     "loader_runqueue_pct": FLOAT,
-    "ram_mib": FLOAT,
-    "worker_ram_gain_mib": FLOAT,
-    "ram_free_mib": FLOAT,
+    **RAM_COLUMNS,
 }
 EPOCH_COLUMNS = {
     "fit": INT,

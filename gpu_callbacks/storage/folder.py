@@ -12,7 +12,7 @@ import numpy as np
 
 from gpu_callbacks.model.epochs import EpochTally
 from gpu_callbacks.model.facts import Fit
-from gpu_callbacks.model.tables import EPOCH_COLUMNS, SAMPLE_COLUMNS, STEP_COLUMNS, RunData
+from gpu_callbacks.model.tables import EPOCH_COLUMNS, RAM_COLUMNS, SAMPLE_COLUMNS, STEP_COLUMNS, RunData
 from gpu_callbacks.storage.facts import FactsSchedule
 from gpu_callbacks.storage.files import LOCK_PATIENCE_S, locked, refusal
 from gpu_callbacks.storage.growing import GrowingTable, Part
@@ -41,7 +41,7 @@ class FolderWriter:
         self._folder = folder
         self._manifest_path = folder / MANIFEST
         self._steps = GrowingTable(folder / STEPS, STEP_COLUMNS)
-        self._samples = GrowingTable(folder / SAMPLES, SAMPLE_COLUMNS)
+        self._samples = GrowingTable(folder / SAMPLES, SAMPLE_COLUMNS, added=RAM_COLUMNS)
         self._epochs = GrowingTable(folder / EPOCHS, EPOCH_COLUMNS)
         self._tables = (self._steps, self._samples, self._epochs)
         self._tallies: defaultdict[FitAndRank, EpochTally] = defaultdict(EpochTally)

@@ -33,7 +33,10 @@ class Rise(NamedTuple):
 @rule("memory.host-growth")
 def ram_keeps_rising(fit: Evidence) -> Finding | None:
     need_steps(fit)
-    need(known(fit.all_samples.ram_mib.max()), "RAM was not read")
+    if not fit.all_samples.ram_mib.count():
+        if fit.all_samples.ram_free_mib.count():
+            raise Unknown("this system does not tell a process's RAM apart from its mapped files")
+        return None  # a file from before RAM was read
     readings = _while_training(fit)
     in_use = readings.ram_mib + readings.worker_ram_gain_mib
     if len(readings) < FEWEST_READINGS:

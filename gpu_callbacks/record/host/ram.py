@@ -54,11 +54,10 @@ class Ram:
 
     def read(self, recorded_bytes: int) -> dict[str, float]:
         """The columns of a sample. `recorded_bytes` are our own record's, which is not the program's growth."""
-        sizes = _sizes_mib("self/status")
-        if (own := _held_mib(sizes)) is None:
-            return {}
-        own += self._new_shared_mib(sizes.get(b"RssShmem", 0)) - recorded_bytes / MIB
-        sample = {"ram_mib": own, "worker_ram_gain_mib": self._workers_gain_mib()}
+        sizes, sample = _sizes_mib("self/status"), {}
+        if (own := _held_mib(sizes)) is not None:
+            own += self._new_shared_mib(sizes.get(b"RssShmem", 0)) - recorded_bytes / MIB
+            sample = {"ram_mib": own, "worker_ram_gain_mib": self._workers_gain_mib()}
         self.in_use_mib = sum(sample.values())
         if abs(self.in_use_mib - self._when_free_was_read_mib) >= MOVED_MIB:
             sample["ram_free_mib"] = free = free_ram_mib()
