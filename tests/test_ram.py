@@ -15,8 +15,11 @@ from test_alerts import RunningFit
 
 from gpu_callbacks import GPUDiag, load
 from gpu_callbacks.live import alerts
+from gpu_callbacks.model.facts import Fit
+from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
 from gpu_callbacks.record.host import ram, resources
 from gpu_callbacks.render.report import report_on
+from gpu_callbacks.storage.identity import identity_in
 
 GROWTH, MIB = "memory.host-growth", 2**20
 STEPS = 400
@@ -136,6 +139,12 @@ def test_shared_memory_counts_against_a_cgroups_limit_and_the_page_cache_does_no
     (tmp_path / limit).with_name("memory.stat").write_text(stat.format(10 * MIB, 70 * MIB))
     monkeypatch.setattr(resources, "OWN_CGROUPS", tmp_path / "own")
     assert resources.free_ram_mib(tmp_path) == 80
+
+
+def test_a_log_keeps_the_digest_that_folders_stored_before_ram_was_read():
+    samples = table(SAMPLE_COLUMNS, {"time_s": [0, 1], "gpu_util_pct": 50})
+    run = RunData([Fit(source="nvidia-smi")], table(STEP_COLUMNS), samples)
+    assert identity_in(run, run.fits[0]).digest == "4cab2c0462872b50"
 
 
 @on_linux

@@ -12,12 +12,13 @@ import numpy as np
 
 from gpu_callbacks.model.epochs import EpochTally
 from gpu_callbacks.model.facts import Fit
-from gpu_callbacks.model.tables import EPOCH_COLUMNS, RAM_COLUMNS, SAMPLE_COLUMNS, STEP_COLUMNS, RunData
+from gpu_callbacks.model.tables import EPOCH_COLUMNS, SAMPLE_COLUMNS, STEP_COLUMNS, RunData
 from gpu_callbacks.storage.facts import FactsSchedule
 from gpu_callbacks.storage.files import LOCK_PATIENCE_S, locked, refusal
 from gpu_callbacks.storage.growing import GrowingTable, Part
 from gpu_callbacks.storage.identity import Identity, identity_in
 from gpu_callbacks.storage.manifest import EPOCHS, MANIFEST, SAMPLES, STEPS, FitAndRank, Manifest
+from gpu_callbacks.storage.upgrade import add_ram_columns
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class FolderWriter:
         self._folder = folder
         self._manifest_path = folder / MANIFEST
         self._steps = GrowingTable(folder / STEPS, STEP_COLUMNS)
-        self._samples = GrowingTable(folder / SAMPLES, SAMPLE_COLUMNS, added=RAM_COLUMNS)
+        self._samples = GrowingTable(folder / SAMPLES, SAMPLE_COLUMNS)
         self._epochs = GrowingTable(folder / EPOCHS, EPOCH_COLUMNS)
         self._tables = (self._steps, self._samples, self._epochs)
         self._tallies: defaultdict[FitAndRank, EpochTally] = defaultdict(EpochTally)
@@ -82,9 +83,11 @@ class FolderWriter:
             stack.enter_context(locked(steps_file, patience_s))
             is_new = is_first_write and not self._manifest_path.exists()
             manifest = Manifest() if is_new else Manifest.read(self._manifest_path)
+            interrupted = not all(entry.finished for entry in manifest.entries.values())
+            if is_first_write:
+                add_ram_columns(self._samples.path, patience_s, interrupted)
             stack.enter_context(self._samples.open(create=is_new))
             stack.enter_context(self._epochs.open(create=True))
-            interrupted = not all(entry.finished for entry in manifest.entries.values())
             for table in self._tables:
                 table.catch_up(interrupted=interrupted)
             yield manifest

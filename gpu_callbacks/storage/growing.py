@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from math import isfinite
@@ -88,10 +88,8 @@ class GrowingTable:
 
     _file: BinaryIO
 
-    def __init__(self, path: Path, columns: Mapping[str, str], added: Collection[str] = ()) -> None:
-        """A file from before the `added` columns goes on without them."""
+    def __init__(self, path: Path, columns: Mapping[str, str]) -> None:
         self.path = path
-        self._older_columns = {name: kind for name, kind in columns.items() if name not in added}
         self._columns = columns
         self._header = header_line(columns)
         self._seen = _Seen()
@@ -118,10 +116,8 @@ class GrowingTable:
     def starts_with_its_header(self) -> bool:
         """Also after an editor on Windows has saved it."""
         self._file.seek(0)
-        line = self._file.readline(2 * len(self._header)).removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
-        if line == header_line(self._older_columns):
-            self._columns, self._header = self._older_columns, line
-        return line == self._header
+        line = self._file.readline(2 * len(self._header))
+        return line.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n") == self._header
 
     def next_number(self) -> int:
         return 1 + max((number for number, _ in self._seen.rows), default=-1)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpu_callbacks.model.facts import Fit, Site
-from gpu_callbacks.model.tables import STEP_COLUMNS
+from gpu_callbacks.model.tables import RAM_COLUMNS, SAMPLE_COLUMNS, STEP_COLUMNS
 from gpu_callbacks.storage.files import locked, replacing
 from gpu_callbacks.storage.growing import GrowingTable, header_line
 
@@ -37,15 +37,29 @@ def upgraded(fit: Fit) -> Fit:
     return replace(fit, sites=[replace(site, activity=activity_of(site)) for site in fit.sites])
 
 
+def add_ram_columns(samples: Path, patience_s: float, interrupted: bool) -> None:
+    """For a run folder from before RAM was read. `interrupted`: its writer may have died in mid-line."""
+    if samples.is_file():
+        earlier = {name: kind for name, kind in SAMPLE_COLUMNS.items() if name not in RAM_COLUMNS}
+        _widen(samples, earlier, SAMPLE_COLUMNS, patience_s, interrupted)
+
+
 def add_missing_columns(path: Path, columns: Mapping[str, str], patience_s: float) -> None:
-    """Release 0.1's flat CSV has only the columns of the steps. Before it can grow, its rows get empty cells."""
-    old = GrowingTable(Path(os.path.realpath(path)), STEP_COLUMNS)
-    empty_cells = b"," * (len(columns) - len(STEP_COLUMNS))
+    """Release 0.1's flat CSV has only the columns of the steps."""
+    _widen(path, STEP_COLUMNS, columns, patience_s, interrupted=False)
+
+
+def _widen(
+    path: Path, earlier: Mapping[str, str], columns: Mapping[str, str], patience_s: float, interrupted: bool
+) -> None:
+    """Before a table with the `earlier` columns can grow, its rows get empty cells."""
+    old = GrowingTable(Path(os.path.realpath(path)), earlier)
+    empty_cells = b"," * (len(columns) - len(earlier))
     with old.open(create=True) as file, locked(file, patience_s):
         replaced_meanwhile = not os.path.samestat(os.fstat(file.fileno()), old.path.stat())
         if replaced_meanwhile or not old.starts_with_its_header():
             return
-        old.catch_up()
+        old.catch_up(interrupted=interrupted)
         file.seek(0)
         file.readline()
         with replacing(old.path) as draft:
