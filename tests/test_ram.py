@@ -15,7 +15,7 @@ from test_alerts import RunningFit
 
 from gpu_callbacks import GPUDiag, load
 from gpu_callbacks.live import alerts
-from gpu_callbacks.model.facts import Fit
+from gpu_callbacks.model.facts import Fit, Loader
 from gpu_callbacks.model.tables import SAMPLE_COLUMNS, STEP_COLUMNS, RunData, table
 from gpu_callbacks.record.host import ram, resources
 from gpu_callbacks.render.report import report_on
@@ -47,6 +47,11 @@ def test_growth_says_where_it_is_and_when_ram_runs_out(own, workers, place, fix)
     assert report.verdict == GROWTH and place in found.detail and fix in found.fix
     assert found.evidence["oom_step"] == pytest.approx(15000 / 8, abs=3) and "the fit has 5,000" in found.detail
     assert found.evidence["workers_mib_per_step"] == pytest.approx(workers, rel=0.02)
+
+
+def test_workers_that_end_just_before_the_last_step_do_not_hide_their_growth():
+    run = steady_run(**settings(workers=8 * STEP * (STEP < 395), loader=Loader(8, 32)))
+    assert finding(report_on(run), GROWTH).evidence["workers_mib_per_step"] == pytest.approx(8, rel=0.02)
 
 
 def test_the_ranks_of_a_machine_share_its_ram():

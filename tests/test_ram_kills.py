@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from conftest import ROOT
+from helpers import GPUDIAG
 from test_run import RUN, TRAINING, write
 
 from gpu_callbacks.record.host import kills, resources
@@ -33,12 +34,12 @@ CERTAIN = "the kernel killed the program because RAM ran out"
 
 @pytest.fixture
 def told(shell, tmp_path):
-    def run(code, *command):
+    def run(code, *command, start=(*RUN, "--on-cpu", "ignore")):
         write(tmp_path, "site/sitecustomize.py", OWN_COUNTER)
         write(tmp_path, "memory.events", "oom 3\noom_kill 3\n")
         write(tmp_path, "main.py", KILLING + code)
         paths = os.pathsep.join([str(tmp_path / "site"), str(ROOT)])
-        return shell(*RUN, "--on-cpu", "ignore", *command or ["main.py"], PYTHONPATH=paths).stderr
+        return shell(*start, *command or ["main.py"], PYTHONPATH=paths).stderr
 
     return run
 
@@ -47,6 +48,10 @@ def told(shell, tmp_path):
 def test_a_kill_for_ram_is_named_and_a_plain_kill_is_not(command, told):
     assert CERTAIN in told("count_a_kill(), die()", *command)
     assert "RAM ran out" not in told("die()", *command)
+
+
+def test_a_watched_command_too(told):
+    assert CERTAIN in told("count_a_kill(), die()", "--", sys.executable, "main.py", start=(*GPUDIAG, "watch"))
 
 
 @pytest.mark.parametrize("ending", ["time.sleep(5), die()", "pass", "raise ValueError"])

@@ -18,6 +18,7 @@ from gpu_callbacks.model.units import memory
 GROWTH_MIB = 128  # a sound fit gains tens of MiB from late imports, loggers and gaps in the heap
 FEWEST_READINGS = 2 * GROWTH_PARTS  # one reading is no floor
 UNCONFIRMED_SHARE = 0.05  # of the readings, the last: too few follow them to show whether their RAM is given back
+ENDING_SHARE = 0.1  # of the steps: at most these are left out at the end, so that a short fit keeps enough
 USUAL_FALL = 0.1  # the quantile of the changes between readings that shows how much RAM comes and goes within steps
 SWINGS = 3  # a floor that rises by fewer of those may come from the moments at which RAM happened to be read
 
@@ -71,7 +72,7 @@ def ram_keeps_rising(fit: Evidence) -> Finding | None:
     }
     fix = IN_THE_DATASET if workers.mib_per_step > own.mib_per_step else IN_THE_LOOP
     if not fit.loader().num_workers and not workers.mib_per_step:
-        fix += ". The dataset may keep what it loads, too"
+        fix += "\nLook in the dataset too: it may keep what it loads"
     return Finding("memory.host-growth", "RAM use rises step after step", detail, fix, evidence=evidence)
 
 
@@ -81,7 +82,13 @@ def _while_training(fit: Evidence) -> pd.DataFrame:
     row = np.searchsorted(steps.time_s, samples.time_s)
     lowest = samples[["ram_mib", "worker_ram_gain_mib"]].groupby(row).min()
     readings = lowest.join(steps[["step", "epoch", "stage"]], how="inner")
-    return readings[(readings.index >= fit.startup_steps) & (readings.stage == "train")]
+    # Workers may end a few steps before the last, where their batches were fetched ahead, or one of them was killed.
+    workers = fit.loader().num_workers
+    last_steps = min(workers + 1, ENDING_SHARE * len(steps)) if workers else 0
+    steady = (readings.index >= fit.startup_steps) & (
+        readings.step <= steps.step[steps.stage == "train"].max() - last_steps
+    )
+    return readings[steady & (readings.stage == "train")]
 
 
 def _rise(number: Floats, mib: Floats) -> Rise:

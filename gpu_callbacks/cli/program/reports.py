@@ -55,9 +55,10 @@ def tell_if_killed_for_ram(kills: Kills, launch: Launch | None, finished: bool, 
 
 def _lost_process(launch: Launch) -> str | None:
     """The process whose sudden end stopped the latest fit, in a program that lived on."""
-    if not (launch.notes(Note.FIT) and os.path.exists(launch.out)):
+    begun = launch.notes(Note.FIT)[-1:]
+    saved = read(launch.out).fits if begun and os.path.exists(launch.out) else []
+    if not (fit := next((one for one in saved if (one.callback, one.started) in begun), None)):
         return None
-    fit = read(launch.out).ranks()[0]
     if fit.failure and _WORKER_KILLED.search(fit.failure.message):
         return "a loader worker"
     return None if fit.ended else "a training process"
