@@ -69,6 +69,7 @@ NOT_GROWTH = {
     "flat": settings(),
     "a cache that fills early": settings(8 * np.minimum(STEP, 100)),
     "a cache that fills late": settings(8 * np.minimum(STEP, 320)),
+    "a cache that fills late, in the workers": settings(workers=8 * np.minimum(STEP, 360)),
     "a cache in the workers": settings(workers=8 * np.minimum(STEP, 200)),
     "a cache that fills ever more slowly": settings(3000 * (1 - np.exp(-STEP / 80))),
     "workers of two epochs": settings(workers=8 * (STEP % 200)),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from gpu_callbacks.analysis.causes.floor import GROWTH_HORIZON, GROWTH_PARTS, rise_per_step
+from gpu_callbacks.analysis.causes.floor import GROWTH_HORIZON, GROWTH_PARTS, SLOWEST_RISE, rise_per_step
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.rule import Unknown, need, need_steps, rule
 from gpu_callbacks.analysis.timeline import known
@@ -18,6 +18,7 @@ from gpu_callbacks.model.units import memory
 GROWTH_MIB = 128  # a sound fit gains tens of MiB from late imports, loggers and gaps in the heap
 FEWEST_READINGS = 2 * GROWTH_PARTS  # one reading is no floor
 UNCONFIRMED_SHARE = 0.05  # of the readings, the last: too few follow them to show whether their RAM is given back
+LATELY_SHARE = 0.1  # of the readings, the last: a cache that was full before these has stopped
 ENDING_SHARE = 0.1  # of the steps: at most these are left out at the end, so that a short fit keeps enough
 USUAL_FALL = 0.1  # the quantile of the changes between readings that shows how much RAM comes and goes within steps
 SWINGS = 3  # a floor that rises by fewer of those may come from the moments at which RAM happened to be read
@@ -82,13 +83,13 @@ def _while_training(fit: Evidence) -> pd.DataFrame:
     row = np.searchsorted(steps.time_s, samples.time_s)
     lowest = samples[["ram_mib", "worker_ram_gain_mib"]].groupby(row).min()
     readings = lowest.join(steps[["step", "epoch", "stage"]], how="inner")
-    # Workers may end a few steps before the last, where their batches were fetched ahead, or one of them was killed.
-    workers = fit.loader().num_workers
-    last_steps = min(workers + 1, ENDING_SHARE * len(steps)) if workers else 0
+    # Workers load ahead, so they rest or have ended during the last steps.
+    loader = fit.loader()
+    last_steps = min((loader.num_workers or 0) * (loader.prefetch_factor or 2), ENDING_SHARE * len(steps))
     steady = (readings.index >= fit.startup_steps) & (
         readings.step <= steps.step[steps.stage == "train"].max() - last_steps
     )
-    return readings[steady & (readings.stage == "train")]
+    return readings.loc[steady & (readings.stage == "train"), :]
 
 
 def _rise(number: Floats, mib: Floats) -> Rise:
@@ -99,7 +100,10 @@ def _rise(number: Floats, mib: Floats) -> Rise:
     if kept[confirmed][-1] - kept[0] < GROWTH_MIB + SWINGS * swing:
         return Rise()
     rate = rise_per_step(number[confirmed], kept[confirmed])
-    return Rise(rate, float(kept[-1] - kept[0])) if rate else Rise()
+    lately = -1 - max(2, int(LATELY_SHARE * len(mib)))
+    if not rate or kept[-1] - kept[lately] < SLOWEST_RISE * rate * (number[-1] - number[lately]):
+        return Rise()
+    return Rise(rate, float(kept[-1] - kept[0]))
 
 
 def _free_mib(fit: Evidence, in_use_mib: float) -> float:
