@@ -29,6 +29,20 @@ def count_a_kill():
 def die(*_):
     os.kill(os.getpid(), 9)
 """
+WORKER_DIES = """
+def load(self, index):
+    while index == 20:
+        if os.path.exists("ready"):
+            FOR_RAM and count_a_kill(), die()
+        time.sleep(0.05)
+    return torch.rand(4)
+
+Data.__getitem__, net = load, torch.nn.Linear(4, 1)
+for step, x in enumerate(torch.utils.data.DataLoader(Data(), 4, num_workers=1)):
+    net(x).sum().backward()
+    if step == 4:
+        open("ready", "w").close(), time.sleep(100)
+"""
 CERTAIN = "the kernel killed the program because RAM ran out"
 
 
@@ -61,8 +75,7 @@ def test_another_process_that_is_killed_is_not_blamed_on_the_program(ending, tol
 
 @pytest.mark.parametrize("for_ram", [True, False])
 def test_a_killed_worker(for_ram, told):
-    code = f"Data.__getitem__ = lambda _, index: torch.rand(4) if index < 20 else ({for_ram} and count_a_kill(), die())"
-    said = told(f"{TRAINING}\n{code}\ntrain(1, num_workers=1)")
+    said = told(f"{TRAINING}\nFOR_RAM = {for_ram}\n{WORKER_DIES}")
     assert "DataLoader worker (pid" in said and CERTAIN not in said
     assert ("a loader worker was probably killed because RAM ran out" in said) == for_ram
 
