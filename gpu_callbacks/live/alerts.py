@@ -33,7 +33,7 @@ class Alerts:
         self._instruments, self._stream = instruments, stream
         self._due_s = FIRST_ADVICE_S
         self._verdict, self._step_s_when_told = "inconclusive", inf
-        self._least_mib = {GPU_GROWTH: inf, RAM_GROWTH: inf}  # whence a rise is counted, for each growth not yet told
+        self._least_mib = {GPU_GROWTH: inf, RAM_GROWTH: inf}  # where a rise is counted from, until growth is told
         self._told_of_fetch: float | None = None
         self._has_imports = False
         self.awaits_imports = False
@@ -57,9 +57,9 @@ class Alerts:
         self._tell_if_stuck()
         if self._instruments.timer.counts["train"] >= FIRST_ADVICE_STEPS:
             due = self._instruments.recording.now() >= self._due_s and self._may_have_news()
-            if (risen := self._risen()) or due:
+            if self._risen() or due:
                 if self._has_imports:
-                    self._advise(due, risen)
+                    self._advise(due)
                 else:
                     self.awaits_imports = True
         return CHECK_EVERY_S
@@ -93,10 +93,11 @@ class Alerts:
                 risen.append(growth)
         return risen
 
-    def _advise(self, due: bool, risen: list[str]) -> None:
+    def _advise(self, due: bool) -> None:
         from gpu_callbacks.analysis.diagnose import diagnose
         from gpu_callbacks.analysis.precedence import may_end_the_fit
 
+        risen = self._risen()
         self._least_mib |= {growth: self._in_use_and_limit_mib(growth)[0] for growth in risen}
         report = diagnose(self._recent())
         for finding in report.findings:

@@ -82,14 +82,10 @@ def _while_training(fit: Evidence) -> pd.DataFrame:
     samples, steps = fit.all_samples.dropna(subset=["ram_mib", "worker_ram_gain_mib"]), fit.steps
     row = np.searchsorted(steps.time_s, samples.time_s)
     lowest = samples[["ram_mib", "worker_ram_gain_mib"]].groupby(row).min()
-    readings: pd.DataFrame = lowest.join(steps[["step", "epoch", "stage"]], how="inner")
     # Workers load ahead, so they rest or have ended during the last steps.
-    loader = fit.loader()
-    last_steps = min((loader.num_workers or 0) * (loader.prefetch_factor or 2), ENDING_SHARE * len(steps))
-    steady = (readings.index >= fit.startup_steps) & (
-        readings.step <= steps.step[steps.stage == "train"].max() - last_steps
-    )
-    return readings[steady & (readings.stage == "train")]
+    loader, training = fit.loader(), steps.loc[fit.train.index]
+    ahead = min((loader.num_workers or 0) * (loader.prefetch_factor or 2), int(ENDING_SHARE * len(training)))
+    return lowest.join(training[["step", "epoch"]].head(len(training) - ahead), how="inner")
 
 
 def _rise(number: Floats, mib: Floats) -> Rise:
