@@ -1,5 +1,6 @@
 """RAM that keeps rising: the rule on written readings, the readings in real fits, and the warning in mid-fit."""
 
+import mmap
 import os
 import re
 import sys
@@ -187,9 +188,10 @@ def fit_with(load_sample, epochs=1, steps=60, keep=None, **loader):
 
 
 def mib_of(size):
+    """Straight from the kernel: malloc may keep freed blocks, which is real growth that no test has planted."""
     import torch
 
-    return torch.ones(size * MIB // 4)
+    return torch.frombuffer(mmap.mmap(-1, size * MIB, flags=mmap.MAP_PRIVATE), dtype=torch.float32).fill_(1)
 
 
 @on_linux
