@@ -18,6 +18,7 @@ from gpu_callbacks.storage.files import LOCK_PATIENCE_S, locked, refusal
 from gpu_callbacks.storage.growing import GrowingTable, Part
 from gpu_callbacks.storage.identity import Identity, identity_in
 from gpu_callbacks.storage.manifest import EPOCHS, MANIFEST, SAMPLES, STEPS, FitAndRank, Manifest
+from gpu_callbacks.storage.upgrade import add_ram_columns
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,11 @@ class FolderWriter:
             stack.enter_context(locked(steps_file, patience_s))
             is_new = is_first_write and not self._manifest_path.exists()
             manifest = Manifest() if is_new else Manifest.read(self._manifest_path)
+            interrupted = not all(entry.finished for entry in manifest.entries.values())
+            if is_first_write:
+                add_ram_columns(self._samples.path, patience_s, interrupted)
             stack.enter_context(self._samples.open(create=is_new))
             stack.enter_context(self._epochs.open(create=True))
-            interrupted = not all(entry.finished for entry in manifest.entries.values())
             for table in self._tables:
                 table.catch_up(interrupted=interrupted)
             yield manifest
