@@ -82,16 +82,17 @@ def as_arguments(rows):
 
 def hear_alerts(framework):
     """The loader is stuck until that is told, and the fit goes on until it has had advice."""
-    alerts.STUCK_S, alerts.FIRST_ADVICE_S, alerts.CHECK_EVERY_S = 0.1, 0.1, 0.02
+    alerts.FIRST_ADVICE_S, alerts.CHECK_EVERY_S = 0.1, 0.02
     said, stuck, advised = [], threading.Event(), threading.Event()
 
     def hear(text, *where):
-        if "in download" in text:  # a slow machine may also be stuck elsewhere for so short a time
+        if "in download" in text:
             said.append(text)
             (advised if "so far" in text else stuck).set()
 
     def download(batch):
         if batch == 1:
+            alerts.STUCK_S = 0.1  # only now: a fetch is told of once, and a slow machine may be stuck before this line
             stuck.wait(30)
             alerts.STUCK_S = 60
         if advised.wait(0.2):
@@ -177,7 +178,8 @@ def test_the_cause_of_running_out_of_memory(gpu, framework, cause):
 
     report = gpu(job, memory_mb=4096)
     assert report.verdict == "memory.oom" and report.findings[0].evidence["cause"] == cause
-    assert report.findings[0].change == ({"batch_size": 4} if cause == "batch" else {})
+    # One tensor takes 625 MiB a sample, and a backward pass may hold four of its size.
+    assert report.findings[0].change == ({"batch_size": 1} if cause == "batch" else {})
     assert "The GPU ran out of memory" in gpu.output
 
 

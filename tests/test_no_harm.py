@@ -22,6 +22,7 @@ import gpu_callbacks
 from gpu_callbacks.analysis.rule import RULES
 from gpu_callbacks.live import autosave
 from gpu_callbacks.record import recording
+from gpu_callbacks.record.clock.steps import StepTimer
 
 
 def process_state():
@@ -142,6 +143,25 @@ def test_training_finishes_when_there_can_be_no_report(target, tmp_path, monkeyp
     monkeypatch.setattr(f"gpu_callbacks.{target}", lambda *_, **__: 1 / 0)
     assert fit("loop", tmp_path, quiet())[1].num_batches_tracked >= 16
     assert len(faults()) == 1 and process_state()[0] == []
+
+
+@pytest.mark.parametrize("framework", EVERY_FRAMEWORK)
+def test_a_signal_handlers_error_reaches_the_program_from_within_our_hook(framework, tmp_path, monkeypatch):
+    def time_is_up(*_):
+        raise TimeoutError("mine")
+
+    def interrupted(timer, *arguments, began=StepTimer.step_began):
+        if timer.counts["train"] == 3:
+            signal.raise_signal(signal.SIGTERM)
+        began(timer, *arguments)
+
+    monkeypatch.setattr(StepTimer, "step_began", interrupted)
+    before = signal.signal(signal.SIGTERM, time_is_up)
+    try:
+        with pytest.raises(TimeoutError, match="mine"):
+            fit(framework, tmp_path, quiet())
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def test_a_failing_rule_costs_only_its_own_finding(tmp_path, monkeypatch, faults):

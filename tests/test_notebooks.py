@@ -55,7 +55,9 @@ def test_the_notebook_on_tune_shows_its_table_and_plot(gpu):
 @needs("lightning")
 def test_the_notebook_on_memory_goes_from_running_out_to_training(gpu):
     text = gpu(in_a_forked_kernel("out_of_memory"), tflops=1000)
-    assert_tells(text, "It ran out of memory", "accumulate_grad_batches", "A batch of up to", "image/png")
+    assert_tells(
+        text, "It ran out of memory", "accumulate_grad_batches", "restart the kernel", "A batch of up to", "image/png"
+    )
 
 
 @needs("fastai")

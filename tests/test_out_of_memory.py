@@ -104,6 +104,28 @@ def test_a_batch_samplers_batch_is_made_smaller_in_the_sampler(gpu):
     assert gpu(lambda: job(advised), **card).ended_by is None
 
 
+def test_the_advice_keeps_within_the_programs_own_fraction_of_the_card(gpu):
+    def job(size):
+        torch.cuda.set_per_process_memory_fraction(0.15)
+        return outcome("llama", "loop", size)
+
+    advised = finding(gpu(lambda: job(32), **FAST), "memory.oom").change["batch_size"]
+    assert gpu(lambda: job(advised), **FAST).ended_by is None
+
+
+def test_a_program_that_catches_the_error_can_free_its_tensors(gpu):
+    def job():
+        net, kept = wide_layers(1024, 2), torch.empty(2**28, device="cuda")
+        with contextlib.suppress(torch.OutOfMemoryError), GPUDiag(verbose=False):
+            for size in DataLoader([2**30], batch_size=None):
+                net(torch.zeros(size, 1024, device="cuda"))
+        before = torch.cuda.memory_allocated()
+        del kept
+        return before - torch.cuda.memory_allocated()
+
+    assert gpu(job, **FAST) == 2**30
+
+
 def test_a_batch_much_larger_than_the_earlier_ones_is_named(gpu):
     def job():
         lengths = DataLoader([100] * 10 + [10_000], batch_size=None)

@@ -27,9 +27,21 @@ def one_line(error: BaseException) -> str:
 
 def tell(faults: dict[str, str], part: str, error: BaseException) -> None:
     """Note that a part failed, and say so the first time."""
+    if _came_from_a_signal_handler(error):
+        raise error
     if part not in faults:
         faults[part] = one_line(error)
         log(f"{part} failed; training is not affected ({faults[part]})", error)
+
+
+def _came_from_a_signal_handler(error: BaseException) -> bool:
+    """A handler interrupts any code, ours too. Its error is the program's, such as a timeout or a worker's death."""
+    import signal  # only after a failure, to keep our own import short
+    import traceback
+
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 @contextmanager

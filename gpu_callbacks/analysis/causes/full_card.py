@@ -44,4 +44,6 @@ def full_card(fit: Evidence, failure: Failure) -> FullCard:
     others = known(last.other_mem_mib.max()) or 0
     others_are_known = others or known(last.other_processes.max()) == 0
     outside = total - free - held - scattered - others if free is not None and others_are_known else 0
+    if allowed := mib("{} allowed"):  # the program has limited PyTorch to a fraction of the card
+        free = max(0.0, min(free or 0, allowed - held - scattered))
     return FullCard(total, free or 0, mib("Tried to allocate {}"), held, scattered, others, outside)

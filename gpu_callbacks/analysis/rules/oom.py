@@ -20,6 +20,7 @@ from gpu_callbacks.model.units import memory
 
 LARGE_SHARE = 0.1  # of the card: less cannot be blamed for running out
 MUCH_LARGER = 1.25  # times the peak of all earlier steps: inputs of the same size differ by less
+RESTART = "If the cell ended with this error, restart the kernel first: it keeps the failed step's tensors"
 TAKE_THE_CARD = {  # by module: its name, and the setting with which it takes only what it needs
     "jax": ("JAX", "XLA_PYTHON_CLIENT_PREALLOCATE=false"),
     "tensorflow": ("TensorFlow", "TF_FORCE_GPU_ALLOW_GROWTH=true"),
@@ -47,12 +48,13 @@ def why_memory_ran_out(fit: Evidence) -> Finding | None:
     if holders and failure.phase and failure.stage == "train" and card.wanted:
         step = failed_step(fit, failure, holders, card.held, card.wanted)
     cause = _held_by_something_else(fit, failure, card, step) or _of_the_job_itself(fit, failure, card, step)
+    restart = [RESTART] if fit.facts.machine.notebook and cause.name in ("batch", "model", "large-input") else []
     asked = f"PyTorch asked for {memory(card.wanted)} more" if card.wanted else "An allocation failed"
     return Finding(
         "memory.oom",
         "The GPU ran out of memory" + (", and no batch size will fit" if cause.name == "model" else ""),
         f"{asked}, and {cause.why}.{cause.keepers.sentence}",
-        "\n".join(cause.fix),
+        "\n".join(cause.fix + restart),
         evidence={
             "cause": cause.name,
             "requested_mib": known(card.wanted),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gpu_callbacks.record.discovery import nodes_behind, weights_behind
+from gpu_callbacks.record.memory.variables import locals_of
 
 MOST_NODES = 200_000  # of the step's graph: more than the largest language models have
 LAST_ITEMS = 4  # of a tuple or a list: enough for a layer's arguments, and quick for a list of files
@@ -18,7 +19,7 @@ _PASS_CALLS_ON = ("torch._tensor", "torch.overrides", "fastai.torch_core")
 
 def model_in(error: BaseException) -> torch.nn.Module | None:
     """The outermost module that was running."""
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    owners = (locals_of(frame).get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
     return next((one for one in owners if issubclass(type(one), torch.nn.Module)), None)
 
 
@@ -63,7 +64,7 @@ def ran_in_half_precision(error: BaseException) -> bool | None:
 
 def _activations_in(error: BaseException) -> list[torch.Tensor]:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return [one for frame in frames for one in _tensors_among(frame.f_locals.values()) if one.grad_fn is not None]
+    return [one for frame in frames for one in _tensors_among(locals_of(frame).values()) if one.grad_fn is not None]
 
 
 def _layers_that_keep_activations(model: torch.nn.Module) -> list[torch.Tensor]:

@@ -40,11 +40,11 @@ def variables_in(frames: Iterable[FrameType]) -> list[Variable]:
     return [
         Variable(name, frame.f_code.co_name, value, "tensors" if is_users(frame) else "library")
         for frame in frames
-        for name, value in _locals_of(frame).items()
+        for name, value in locals_of(frame).items()
     ]
 
 
-def _locals_of(frame: FrameType) -> dict[str, Any]:
+def locals_of(frame: FrameType) -> dict[str, Any]:
     """Before Python 3.13, `f_locals` fills a dictionary that stays with the frame, and is also what `locals()` gives.
 
     So it is emptied again, or it would keep each tensor alive. A function that uses it is left alone, as is one
