@@ -40,7 +40,9 @@ def _came_from_a_signal_handler(error: BaseException) -> bool:
     import traceback
 
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    # Each may be a function, a `partial` of one, or an object that is called, as Lightning's is.
+    functions = [one for handler in handlers for one in (getattr(handler, "func", handler), type(handler).__call__)]
+    codes = {getattr(function, "__code__", None) for function in functions}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
