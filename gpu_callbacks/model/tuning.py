@@ -40,7 +40,7 @@ class Measured:
     rows: list[Trial]
     summary: str
     change: Change = field(default_factory=dict)
-    speedup: float = 1.0
+    speedup: float | None = 1.0  # None if the present settings ran out of memory
     ceiling: float | None = None
     fix: str = ""
     notes: list[str] = field(default_factory=list)

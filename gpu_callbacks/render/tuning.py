@@ -29,6 +29,11 @@ def cells(trial: Trial) -> tuple[str, str]:
     return rate(trial.samples_per_s) if trial.samples_per_s else "", f"{trial.speedup:.2f}×" if trial.speedup else ""
 
 
+def outcome(trial: Trial) -> str:
+    """For a trial without figures."""
+    return "fits" if trial.outcome == OK else trial.outcome
+
+
 def still_loading(tuning: Measured) -> str:
     return "Loading is still the limit" if tuning.change else "Loading is the limit"
 
@@ -37,9 +42,9 @@ def tuning_text(tuning: Measured) -> str:
     width = max(len(label(trial.kind, trial.change)) for trial in tuning.rows)
     lines = [f"GPUDiag tune  {heading(tuning)}", f"  {'':{width}}  samples/s  speedup"]
     for trial in tuning.rows:
-        figures = "{:>9}  {:>7}".format(*cells(trial)) if trial.outcome == OK else trial.outcome
+        figures = "{:>9}  {:>7}".format(*cells(trial)).rstrip() if any(cells(trial)) else outcome(trial)
         lines.append(f"  {label(trial.kind, trial.change):{width}}  {figures}")
-    lines += ["", f"{'✓' if tuning.change else '='} {tuning.summary}"]
+    lines += ["", f"{'✓' if tuning.change else '=' if tuning.speedup else '✗'} {tuning.summary}"]
     lines += _field("Fix", tuning.fix.splitlines())
     for note in tuning.notes:
         lines += _field("Note", textwrap.wrap(note, WIDTH - INDENT - NAME_WIDTH))

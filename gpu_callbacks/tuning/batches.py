@@ -1,4 +1,4 @@
-"""Copy a batch of any shape."""
+"""Copy and measure a batch of any shape."""
 
 from __future__ import annotations
 
@@ -36,6 +36,21 @@ def with_each_tensor(value: Any, change: Callable[[torch.Tensor], torch.Tensor])
 def copied(batch: Any) -> Any:
     """A copy for one step, which may change its batch in place."""
     return with_each_tensor(batch, lambda tensor: tensor.detach().clone())
+
+
+def tensors_in(batch: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    with_each_tensor(batch, note)
+    return found
+
+
+def bytes_of(batch: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
 
 
 def moved(batch: Any, device: torch.device) -> Any:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import gc
+import math
 import time
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -21,8 +22,11 @@ from gpu_callbacks.model.secrets import masked
 from gpu_callbacks.model.tuning import OK, PERMISSIONS, Change, Kind
 from gpu_callbacks.model.units import duration
 from gpu_callbacks.record.data.objects import describe_loader
+from gpu_callbacks.tuning.checkpointing import set_checkpointing
 from gpu_callbacks.tuning.feed import Feed, TrialOver
 from gpu_callbacks.tuning.jobs.base import Job, set_matmul_precision
+from gpu_callbacks.tuning.out_of_memory import OUT_OF_MEMORY, is_out_of_memory, release_frames
+from gpu_callbacks.tuning.probes import PROBED_ACCUMULATION, Probe, Samples, Scan
 from gpu_callbacks.tuning.speed import Speed
 from gpu_callbacks.tuning.state.files import FileGuard
 from gpu_callbacks.tuning.state.objects import SavedState
@@ -42,6 +46,7 @@ SHORTEST_PATIENCE_S = 1.0  # the same with a budget of a few seconds, which one 
 SLOWER_THAN_EVER = 3  # a step that takes this many times the longest so far has hung
 MEMORY_TO_LEAVE = 0.1  # of the GPU's, for validation and for longer batches than a trial met
 LARGE_MIB = 64  # with more weights than this, freeing a trial's optimiser at once is worth a garbage collection
+TOO_FEW_STEPS = "too few steps to time"
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class Result:
 
 
 class Bench:
-    """Runs trials. An error with the present settings is the user's own and is raised. Any other is an outcome."""
+    """Runs trials. An error is an outcome, but one with the present settings is raised, unless memory ran out."""
 
     def __init__(self, job: Job, saved: SavedState, budget_s: float, announce: Callable[[Kind, Change], None]) -> None:
         self.job, self.results = job, list[Result]()
@@ -73,6 +78,18 @@ class Bench:
         self.files = FileGuard()
         self._samples_read = 0.0
         self._ceiling_on_the_device = True
+        self.base: Change | None = None  # in a rescue, the settings to which each trial's change is added
+
+    def starting_from(self, base: Change) -> Bench:
+        """A bench with the same budget and no results, on which these settings count as the present ones."""
+        bench = copy(self)
+        bench.base, bench.results, bench._held, bench.instruments = base, [], {}, TrialInstruments(self.job)
+        if "batch_size" in base:
+            factor = (describe_loader(self.job.loader).batch_size or 1) / base["batch_size"]
+            bench.job = copy(self.job)
+            bench.job.accumulation = self.job.accumulation_with(base)
+            bench.job.length = self.job.length and math.ceil(self.job.length * factor)
+        return bench
 
     @property
     def seconds_left(self) -> float:
@@ -87,10 +104,28 @@ class Bench:
 
     def ceiling(self, change: Change) -> Result:
         result = self._measure("ceiling", change)
-        if result.outcome.startswith(("crashed", "out of memory")) and not change and self.job.device.type != "cpu":
+        if result.outcome.startswith(("crashed", OUT_OF_MEMORY)) and not change and self.job.device.type != "cpu":
             self._ceiling_on_the_device = False  # the step may need its batch on the CPU
             result = self._measure("ceiling", change)
         return self._kept(result)
+
+    def scan(self, of_validation: bool, share_of_the_budget: float) -> Samples:
+        scan = Scan(self.job, {}, [], self._limits, of_validation, share_of_the_budget * self._budget_s)
+        self._run(scan)
+        return scan.samples
+
+    def probe(self, change: Change, margin: float, training: Samples, validation: Samples | None) -> Result:
+        self._announce("candidate", change)
+        job, began, accumulation = self.job, time.perf_counter(), self.job.accumulation_with(change)
+        short = change | {"accumulation": PROBED_ACCUMULATION} if accumulation > PROBED_ACCUMULATION else change
+        has_an_optimiser = job.step is None or bool(self._saved.found(torch.optim.Optimizer))
+        probe = Probe(job, short, [], self._limits, accumulation, margin, training, validation, has_an_optimiser)
+        outcome = self._run(probe)
+        if outcome == OUT_OF_MEMORY and margin and job.device.type == "cuda":
+            outcome += f", or under {margin:.0%} left"
+        if outcome != OK and probe.is_validating:
+            outcome += ", in validation"
+        return self._kept(Result("candidate", change, outcome, seconds=time.perf_counter() - began))
 
     def close(self) -> None:
         self._held = {}
@@ -102,17 +137,19 @@ class Bench:
     def _measure(self, kind: Kind, change: Change) -> Result:
         self._announce(kind, change)
         began, size = time.perf_counter(), change.get("batch_size")
-        if size not in self._held and (outcome := self._hold_batches(change, raises=kind == "present")) != OK:
+        raises = kind == "present" and self.base is None
+        if size not in self._held and (outcome := self._hold_batches(change, raises)) != OK:
             return Result(kind, change, outcome, seconds=time.perf_counter() - began)
         trial = self._new_trial(kind, change, self._held[size])
-        outcome = self._run(trial, raises=kind == "present")
+        outcome = self._run(trial, raises)
         if outcome == OK and trial.speed is None:
-            outcome = "too few steps to time"
+            outcome = TOO_FEW_STEPS
         speed = trial.speed if outcome == OK else None
         return Result(kind, change, outcome, speed, time.perf_counter() - began, trial.warm_up_s)
 
     def _new_trial(self, kind: Kind, change: Change, held: list[Held]) -> TrialRun:
         limits, patience_s = self._limits, self._patience_s(change)
+        change = (self.base or {}) | change
         if kind == "ceiling":
             return CeilingTrial(self.job, change, held, limits, patience_s, self._ceiling_on_the_device)
         if kind != "present":
@@ -122,7 +159,7 @@ class Bench:
         return LoadingTrial(self.job, change, held, limits, patience_s, self._samples_read, self.instruments)
 
     def _hold_batches(self, change: Change, raises: bool) -> str:
-        trial = FirstBatchesTrial(self.job, change, [], self._limits, self._samples_read)
+        trial = FirstBatchesTrial(self.job, (self.base or {}) | change, [], self._limits, self._samples_read)
         outcome = self._run(trial, raises)
         if outcome == OK and not trial.held:
             raise InputError("The loader gave no batch")
@@ -139,15 +176,16 @@ class Bench:
             outcome = str(hung) or f"hung: no step for {duration(watchdog.patience_s)}"
         except BaseException as error:
             trial.close()
-            _release_frames(error)
-            if raises or not isinstance(error, Exception):
+            release_frames(error)
+            if (raises and not is_out_of_memory(error)) or not isinstance(error, Exception):
                 raise
             outcome = _failure(error, watchdog)
         finally:
             with uninterrupted():
                 trial.close()
                 self._saved.restore_for_the_next_trial()
-                self._free_memory(thoroughly=outcome != OK or bool(trial.change.keys() & PERMISSIONS.keys()))
+                is_another_step = self.base is not None or bool(trial.change.keys() & PERMISSIONS.keys())
+                self._free_memory(thoroughly=outcome != OK or is_another_step)
         self._samples_read += trial.samples_read
         return outcome
 
@@ -155,24 +193,28 @@ class Bench:
         if "batch_size" in trial.change and self.job.device.type == "cuda":
             torch.cuda.empty_cache()  # blocks that were cached for smaller batches would count as used
         set_matmul_precision(trial.change)
+        set_checkpointing(self.job.models, trial.change)
         self._saved.set_iterators_aside()
         with self.files.paused():
             trial.before_training()
-        feed = Feed(self._batches(trial, watchdog), self.job.loader)
+        feed = Feed(self._batches(trial.batches(watchdog), watchdog), self.job.loader)
         with suppress(TrialOver):
-            self.job.train(trial.change, feed)
+            trial.train(feed)
         if not feed.ran_out:
             return "stopped: training ended by itself"
         if feed.saw_a_bad_loss() or self._has_bad_weights():
             return "non-finite loss"
-        if "batch_size" in trial.change and self.job.device.type == "cuda":
+        if validation := trial.valid_batches(watchdog):
+            with suppress(TrialOver):
+                self.job.validate(trial.change, Feed(self._batches(validation[0], watchdog), validation[1]))
+        if self.base is None and "batch_size" in trial.change and self.job.device.type == "cuda":
             free, total = torch.cuda.mem_get_info(self.job.device)
             if free < MEMORY_TO_LEAVE * total:
                 return f"nearly out of memory: under {MEMORY_TO_LEAVE:.0%} was left"
         return OK
 
-    def _batches(self, trial: TrialRun, watchdog: Watchdog) -> Iterator[Any]:
-        batches, schedules = trial.batches(watchdog), self._saved.found(OneCycleLR)
+    def _batches(self, batches: Iterator[Any], watchdog: Watchdog) -> Iterator[Any]:
+        schedules = self._saved.found(OneCycleLR)
         while True:
             with self.files.paused():
                 fetched = list(islice(batches, 1))
@@ -213,7 +255,7 @@ class Bench:
         workers = change.get("num_workers", loader.num_workers or 0)
         # If the storage serves one reader at a time, the first batch may come only when every worker has read one.
         round_s = present.longest_step_s + workers * present.step_s
-        batch_factor = change.get("batch_size", 1) / (loader.batch_size or 1) if "batch_size" in change else 1
+        batch_factor = max(1, change.get("batch_size", 1) / (loader.batch_size or 1))
         spawning_s = 0.0 if loader.start_method in ("fork", None) else SPAWN_S * workers
         least_s = min(STEP_PATIENCE_S, max(SHORTEST_PATIENCE_S, self._limits.cut_off_s))
         return float(least_s + SLOWER_THAN_EVER * (round_s * batch_factor + spawning_s))
@@ -228,17 +270,10 @@ def _rewind(schedules: Iterable[Any]) -> None:
 
 
 def _failure(error: Exception, watchdog: Watchdog) -> str:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error):
-        return "out of memory"
+    if is_out_of_memory(error) or isinstance(error, MemoryError):
+        return OUT_OF_MEMORY
     if "DataLoader timed out" in str(error):
         return f"hung: no batch for {duration(watchdog.patience_s)}"
     if "Original Traceback" in str(error):  # torch puts a worker's traceback in the text, with the error last
         return f"crashed in a worker: {masked(str(error).strip().splitlines()[-1])[:LONGEST_FAULT]}"
     return f"crashed: {one_line(error)}"
-
-
-def _release_frames(error: BaseException | None) -> None:
-    """An error's frames hold activations on the GPU, and a notebook keeps its last error."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__

@@ -17,6 +17,7 @@ from gpu_callbacks.tuning.search import SMALLEST_GAIN, Search
 from gpu_callbacks.tuning.state.objects import SavedState
 
 STILL_LOADING = 1.15  # times the ceiling's step. Up to here, receiving and copying the batch can explain the difference
+OUT_OF_TIME = "The time ran out before the search was over: raise budget_s="
 _WHAT_IT_CHANGES = {
     "num_workers": "Another number of workers draws other random augmentations, from the same distribution",
     "persistent_workers": "Persistent workers do not see what you change in the dataset between epochs",
@@ -33,19 +34,23 @@ def conclude(bench: Bench, search: Search, allow: tuple[str, ...], seconds: floa
     ceiling, compiling = search.ceiling_for({}), search.compiling
     slow_loading = _slow_loading(search)
     return Measured(
-        device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
+        device_name=name_of(device),
         seconds=round(seconds, 2),
-        rows=[_row(result, present_rate, bench.counts_samples) for result in bench.results],
+        rows=[row_of(result, present_rate, bench.counts_samples) for result in bench.results],
         summary=_summary(search, allow),
         change=change,
         speedup=round(search.winner.rate / present_rate, 3) if search.winner else 1.0,
         ceiling=round(max(1.0, ceiling.rate / present_rate), 3) if ceiling and ceiling.speed else None,
-        fix="\n".join(_fix(bench.job.framework, change)),
+        fix="\n".join(fix_lines(bench.job.framework, change)),
         notes=_notes(search, change, slow_loading),
         slow_loading=slow_loading,
         compile_s=round(compiling.seconds, 2) if compiling else None,
         compile_repaid_steps=compiling.repaid_steps if compiling else None,
     )
+
+
+def name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
 
 
 def what_was_not_restored(states: list[SavedState], appended_files: set[str]) -> list[str]:
@@ -62,13 +67,13 @@ def what_was_not_restored(states: list[SavedState], appended_files: set[str]) ->
     return notes
 
 
-def _row(result: Result, present_rate: float, counts_samples: bool) -> Trial:
+def row_of(result: Result, present_rate: float, counts_samples: bool) -> Trial:
     speed = result.speed
     return Trial(
         kind=result.kind,
         change=result.change,
         samples_per_s=round(speed.samples_per_s, 3) if speed and counts_samples else None,
-        speedup=round(result.rate / present_rate, 3) if speed else None,
+        speedup=round(result.rate / present_rate, 3) if speed and present_rate else None,
         noise_pct=round(100 * speed.noise, 1) if speed and speed.noise is not None else None,
         seconds=round(result.seconds, 2),
         outcome=result.outcome,
@@ -88,7 +93,7 @@ def _summary(search: Search, allow: tuple[str, ...]) -> str:
     return "Keep the present settings: no trial beat them by more than the noise"
 
 
-def _fix(framework: Framework, change: Change) -> list[str]:
+def fix_lines(framework: Framework, change: Change) -> list[str]:
     lines = []
     if of_the_loader := {name: value for name, value in change.items() if name in (*LOADER_SETTINGS, "batch_size")}:
         lines.append(framework.loader_call(of_the_loader))
@@ -112,8 +117,12 @@ def _slow_loading(search: Search) -> Finding | None:
     return None if is_our_own_cost else finding
 
 
+def what_it_changes(change: Change) -> list[str]:
+    return [text for name, text in _WHAT_IT_CHANGES.items() if name in change and change[name] is not False]
+
+
 def _notes(search: Search, change: Change, slow_loading: Finding | None) -> list[str]:
-    notes = [text for name, text in _WHAT_IT_CHANGES.items() if name in change and change[name] is not False]
+    notes = what_it_changes(change)
     if compiling := search.compiling:
         repaid = f"Compiling takes {duration(compiling.seconds)}, which {count(compiling.repaid_steps, 'step')} repay"
         notes.append(f"{repaid}. " + ("The speedup leaves it out" if "compile" in change else "It is not advised"))
@@ -121,5 +130,5 @@ def _notes(search: Search, change: Change, slow_loading: Finding | None) -> list
         notes.append(search.obstacle)
     notes += search.notes
     if search.ran_out_of_time:
-        notes.append("The time ran out before the search was over: raise budget_s=")
+        notes.append(OUT_OF_TIME)
     return notes

@@ -6,8 +6,9 @@ import multiprocessing
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
@@ -54,6 +55,14 @@ def has_a_batch_size(loader: Any) -> bool:
     return inner.batch_size is not None and type(inner.batch_sampler) is BatchSampler
 
 
+def is_indexed(loader: Any) -> bool:
+    """Whether its samples can be read in any order, and as often as needed."""
+    if not (has_settings(loader) and length_of(loader)):
+        return False
+    inner = loaders_in(loader)[0]
+    return bool(inner.indexed) if is_fastais(inner) else not isinstance(inner.dataset, IterableDataset)
+
+
 def keeps_its_workers(loader: Any) -> bool:
     """Whether its workers run on from one epoch to the next."""
     return any(kept_iterators(one) for one in loaders_in(loader)) or describe_loader(loader).persistent_workers
@@ -81,6 +90,17 @@ def with_settings(loader: Any, change: Change) -> Any:
     else:
         _set_on_torchs(new, change)
     return new
+
+
+def set_in_place(loader: Any, change: Change) -> None:
+    if has_settings(loader):
+        inner = loaders_in(loader)[0]
+        set_on_fastais(inner, change) if is_fastais(inner) else _set_on_torchs(inner, change)
+
+
+def for_validation(change: Change) -> Change:
+    """The part of a change that is for the validation loader, by the loader's own names."""
+    return {"batch_size": change["valid_batch_size"]} if "valid_batch_size" in change else {}
 
 
 def set_on_fastais(loader: Any, change: Change) -> None:
@@ -115,9 +135,13 @@ def _shallow_copy(value: T) -> T:
 
 
 class TrialLoader:
-    """A copy of a loader for one trial. It begins `skipped` batches in, where the page cache has no samples yet."""
+    """A copy of a loader for one trial. It begins `skipped` batches in, where the page cache has no samples yet.
 
-    def __init__(self, loader: Any, skipped: int) -> None:
+    If an index is given as `in_each_batch`, that sample takes the place of each batch's first.
+    """
+
+    def __init__(self, loader: Any, skipped: int, in_each_batch: Any = None) -> None:
+        self._firsts = _Firsts(in_each_batch)
         self.loader = with_settings(loader, {})
         self._inner = loaders_in(self.loader)[0] if has_settings(loader) else None
         self._sampler: _RotatedSampler | None = None
@@ -127,6 +151,16 @@ class TrialLoader:
         self.length = length_of(self.loader)
         if self._inner is not None:
             self._rotate(skipped % (self.length or 1))
+
+    @property
+    def drops_last(self) -> bool:
+        inner: Any = self._inner
+        return bool(inner.drop_last if is_fastais(inner) else getattr(inner.batch_sampler, "drop_last", False))
+
+    def note_the_order(self) -> list[Any]:
+        """The list will get the index of each batch's first sample."""
+        self._firsts.order = []
+        return self._firsts.order
 
     def time_out(self, watchdog: Watchdog) -> None:
         """Where the watchdog does not work, the loader's own timeout still ends a wait for hung workers."""
@@ -138,11 +172,14 @@ class TrialLoader:
     def _rotate(self, skipped: int) -> None:
         inner: Any = self._inner
         if is_fastais(inner):
-            Patch(inner, "get_idxs", partial(_rotated_indices, skipped=skipped * (inner.bs or 1)))
+            Patch(
+                inner, "get_idxs", partial(_rotated_indices, skipped=skipped, size=inner.bs or 1, firsts=self._firsts)
+            )
         else:
             name = "sampler" if inner.batch_sampler is None else "batch_sampler"
             is_a_stream = isinstance(inner.dataset, IterableDataset)
-            self._sampler = vars(inner)[name] = _RotatedSampler(vars(inner)[name], 0 if is_a_stream else skipped)
+            self._sampler = _RotatedSampler(vars(inner)[name], 0 if is_a_stream else skipped, self._firsts)
+            vars(inner)[name] = self._sampler
 
     def epoch(self) -> Iterator[Any]:
         began, others = time.perf_counter(), set(multiprocessing.active_children())
@@ -184,17 +221,29 @@ class TrialLoader:
             self.stop()
 
 
+@dataclass
+class _Firsts:
+    """Notes or replaces the first index of each batch."""
+
+    replacement: Any
+    order: list[Any] | None = None
+
+    def edited(self, indices: Any) -> Any:
+        if self.order is not None:
+            self.order.append(indices[0])
+        return indices if self.replacement is None else [self.replacement, *indices[1:]]
+
+
 class _RotatedSampler:
-    def __init__(self, sampler: Iterable[Any], skipped: int) -> None:
-        self._original, self._skipped = sampler, skipped
+    def __init__(self, sampler: Iterable[Any], skipped: int, firsts: _Firsts) -> None:
+        self._original, self._skipped, self._firsts = sampler, skipped, firsts
         self.asked_at = 0.0  # a loader first asks for indices when it has started all of its workers
 
     def __iter__(self) -> Iterator[Any]:
         self.asked_at = time.perf_counter()
         items = iter(self._original)
         head = list(islice(items, self._skipped))
-        yield from items
-        yield from head
+        yield from map(self._firsts.edited, chain(items, head))
 
     def __len__(self) -> int:
         return len(self._original)  # type: ignore[arg-type]
@@ -203,6 +252,8 @@ class _RotatedSampler:
         return getattr(self._original, name)
 
 
-def _rotated_indices(get_indices: Callable[[], Iterable[Any]], skipped: int) -> list[Any]:
+def _rotated_indices(get_indices: Callable[[], Iterable[Any]], skipped: int, size: int, firsts: _Firsts) -> list[Any]:
     indices = list(get_indices())
-    return indices[skipped:] + indices[:skipped]
+    indices = indices[skipped * size :] + indices[: skipped * size]
+    indices[::size] = [firsts.edited([index])[0] for index in indices[::size]]
+    return indices

@@ -40,7 +40,10 @@ class Tuning(Measured):
         return table.astype(dict.fromkeys(("samples_per_s", "speedup", "noise_pct"), float))
 
     def apply(self) -> None:
-        """Set `change` on the fastai learner or the Hugging Face trainer that was tuned."""
+        """Set `change` on the fastai learner or the Hugging Face trainer that was tuned.
+
+        After a job ran out of memory, also on Lightning's trainer, module and loader.
+        """
         if self._apply is None:
             raise TypeError(
                 "apply() is for a fastai learner or a Hugging Face trainer. Here, use .loader or paste .fix"

@@ -16,7 +16,7 @@ from gpu_callbacks.model.tuning import PERMISSIONS, Change
 from gpu_callbacks.record.data.objects import describe_loader, describe_model
 from gpu_callbacks.tuning.bench import Bench, Result
 from gpu_callbacks.tuning.candidates import Candidates
-from gpu_callbacks.tuning.jobs.base import BF16, FP16, TF32
+from gpu_callbacks.tuning.jobs.base import BF16, FP16, TF32, Job
 from gpu_callbacks.tuning.loaders import has_settings
 from gpu_callbacks.tuning.speed import Speed
 
@@ -65,6 +65,10 @@ class Search:
             self._confirm()
         elif not _is_near(self.present, self._measure_ceiling({})):
             self._bench.trial("again", {})  # recording slowed the first trial, so the ceiling may look too high
+
+    @property
+    def bench(self) -> Bench:
+        return self._bench
 
     @property
     def fastest_present(self) -> Result:
@@ -137,22 +141,11 @@ class Search:
     # The arithmetic
 
     def _try_precisions(self) -> None:
-        job, facts = self._job, Model()
-        for model in job.models:
-            describe_model(model, facts)
-        if job.device.type != "cuda":
-            self.notes.append(f"Lower precision is tried only on a CUDA GPU, and this job runs on {job.device}")
-        elif job.mixes_precision or facts.dtype not in ("float32", None):
-            self.notes.append("Lower precision was not tried, since this job sets its own")
-        elif torch.cuda.get_device_capability(job.device) >= AMPERE:
-            in_fp32 = self._best
-            if not facts.reduced_precision:
-                self._try_arithmetic(in_fp32, TF32)
-            self._try_arithmetic(in_fp32, {"precision": BF16})
-        elif job.scales_gradients:
-            self._try_arithmetic(self._best, {"precision": FP16})
-        else:
-            self.notes.append(f"This GPU has no bf16, and fp16 needs a change to the step: {job.framework.fp16}")
+        options, why_none = lower_precisions(self._job)
+        self.notes += [why_none] if why_none else []
+        in_fp32 = self._best
+        for option in options:
+            self._try_arithmetic(in_fp32, option)
 
     def _try_larger_batches(self) -> None:
         size, length = describe_loader(self._job.loader).batch_size, self._job.length or math.inf
@@ -229,6 +222,22 @@ class Search:
             self.winner = winner
         else:
             self.unconfirmed = winner
+
+
+def lower_precisions(job: Job) -> tuple[list[Change], str]:
+    """Those that could be tried, or else why there are none."""
+    facts = Model()
+    for model in job.models:
+        describe_model(model, facts)
+    if job.device.type != "cuda":
+        return [], f"Lower precision is tried only on a CUDA GPU, and this job runs on {job.device}"
+    if job.mixes_precision or facts.dtype not in ("float32", None):
+        return [], "Lower precision was not tried, since this job sets its own"
+    if torch.cuda.get_device_capability(job.device) >= AMPERE:
+        return [*([] if facts.reduced_precision else [TF32]), {"precision": BF16}], ""
+    if job.scales_gradients:
+        return [{"precision": FP16}], ""
+    return [], f"This GPU has no bf16, and fp16 needs a change to the step: {job.framework.fp16}"
 
 
 def _arithmetic_of(change: Change) -> Change:

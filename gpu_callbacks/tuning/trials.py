@@ -9,12 +9,15 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
+import torch
+
 from gpu_callbacks.analysis.causes.workers import DEFAULT_PREFETCH
 from gpu_callbacks.model.facts import Loader
 from gpu_callbacks.model.tuning import Change
 from gpu_callbacks.record.data.batches import describe_batch
 from gpu_callbacks.record.data.objects import batch_sizes_of, describe_loader
-from gpu_callbacks.tuning.batches import copied, moved
+from gpu_callbacks.tuning.batches import copied, moved, tensors_in, with_each_tensor
+from gpu_callbacks.tuning.feed import Feed
 from gpu_callbacks.tuning.jobs.base import Job
 from gpu_callbacks.tuning.loaders import TrialLoader, keeps_its_workers
 from gpu_callbacks.tuning.speed import Rhythm, Speed, Start, speed_of
@@ -31,10 +34,20 @@ ASSUMED_EPOCHS = 3  # where the number is unknown: so few that the one start of 
 
 
 class Held(NamedTuple):
-    """A batch that is kept in memory."""
+    """A batch that is kept in RAM, where it takes no room from a step that needs nearly all of the GPU."""
 
     batch: Any
     samples: float | None
+    devices: list[torch.device]  # of its tensors, as the loader gave them
+
+    @classmethod
+    def of(cls, batch: Any, samples: float | None) -> Held:
+        in_ram = with_each_tensor(batch, lambda tensor: tensor.detach().to("cpu", copy=True))
+        return cls(in_ram, samples, [tensor.device for tensor in tensors_in(batch)])
+
+    def as_loaded(self) -> Any:
+        devices = iter(self.devices)
+        return with_each_tensor(self.batch, lambda tensor: tensor.to(next(devices), copy=True))
 
 
 @dataclass
@@ -53,8 +66,15 @@ class TrialRun:
     def before_training(self) -> None:
         pass
 
+    def train(self, feed: Feed) -> None:
+        self.job.train(self.change, feed)
+
     def batches(self, watchdog: Watchdog) -> Iterator[Any]:
         raise NotImplementedError
+
+    def valid_batches(self, watchdog: Watchdog) -> tuple[Iterator[Any], Any] | None:
+        """The batches to validate on after training, and their loader."""
+        return None
 
     def close(self) -> None:
         if self.loader:
@@ -76,7 +96,7 @@ class FirstBatchesTrial(TrialRun):
         began, facts = time.perf_counter(), describe_loader(self.loader.loader)
         self.loader.time_out(watchdog)
         for batch, samples in _with_samples(self.loader.loader, self.loader.epoch()):
-            self.held.append(Held(copied(batch), samples))
+            self.held.append(Held.of(batch, samples))
             describe_batch(batch, facts)
             yield batch
             held_mib = len(self.held) * ((facts.batch_mib or 0) + (facts.batch_gpu_mib or 0))
@@ -94,11 +114,11 @@ class _TimedTrial(TrialRun):
 
     def _warm_up(self, watchdog: Watchdog) -> Iterator[Any]:
         """Runs before the loader starts, so that workers cannot fetch ahead during a slow first step."""
-        began, accumulation = time.perf_counter(), self.job.accumulation
+        began, accumulation = time.perf_counter(), self.job.accumulation_with(self.change)
         is_compiled = self.change.get("compile") or self.job.is_compiled()
         steps = MOST_HELD if is_compiled else WARM_UP_STEPS  # a second shape compiles again
-        for batch, _ in islice(cycle(self.held), accumulation * math.ceil(steps / accumulation)):
-            yield copied(batch)
+        for held in islice(cycle(self.held), accumulation * math.ceil(steps / accumulation)):
+            yield held.as_loaded()
         wait_for(self.job.device)
         self.warm_up_s = time.perf_counter() - began
         watchdog.patience_s = self.patience_s
@@ -112,12 +132,14 @@ class CeilingTrial(_TimedTrial):
     on_the_device: bool
 
     def batches(self, watchdog: Watchdog) -> Iterator[Any]:
-        if self.on_the_device:
-            self.held = [Held(moved(batch, self.job.device), samples) for batch, samples in self.held]
+        device = self.job.device
+        loaded = [
+            (moved(one.batch, device) if self.on_the_device else one.as_loaded(), one.samples) for one in self.held
+        ]
         yield from self._warm_up(watchdog)
-        rhythm = Rhythm(accumulation=self.job.accumulation)
+        rhythm = Rhythm(accumulation=self.job.accumulation_with(self.change))
         timing = Timing(self.job.device, rhythm, self.limits)
-        yield from timing.batches(lambda: ((copied(batch), samples or 1) for batch, samples in cycle(self.held)))
+        yield from timing.batches(lambda: ((copied(batch), samples or 1) for batch, samples in cycle(loaded)))
         self.speed = speed_of(timing.epochs, rhythm, Start(), False, BATCHES_OF_A_STREAM, 1)
 
 
@@ -139,7 +161,8 @@ class LoadingTrial(_TimedTrial):
         self._random_states.restore()  # each trial shuffles alike, so it skips just what earlier trials have read
         loader.time_out(watchdog)
         facts = describe_loader(loader.loader)
-        rhythm = Rhythm(facts.num_workers or 0, facts.prefetch_factor or DEFAULT_PREFETCH, job.accumulation)
+        accumulation = job.accumulation_with(self.change)
+        rhythm = Rhythm(facts.num_workers or 0, facts.prefetch_factor or DEFAULT_PREFETCH, accumulation)
         timing = Timing(job.device, rhythm, self.limits)
         batches, epochs = size_of_the_fit(job, loader.length)
         if self.instruments:

@@ -13,14 +13,17 @@ import torch
 from gpu_callbacks.adapters.unwatched import unwatched
 from gpu_callbacks.live import console
 from gpu_callbacks.model.errors import InputError
-from gpu_callbacks.model.tuning import PERMISSIONS, Change
+from gpu_callbacks.model.tuning import PERMISSIONS, Change, Measured
 from gpu_callbacks.tuning import hazards
 from gpu_callbacks.tuning.arguments import checked_allow, checked_budget, job_of
 from gpu_callbacks.tuning.bench import Bench
 from gpu_callbacks.tuning.conclusion import conclude, what_was_not_restored
 from gpu_callbacks.tuning.jobs.base import Job
 from gpu_callbacks.tuning.loaders import has_settings, length_of, with_settings
+from gpu_callbacks.tuning.out_of_memory import OUT_OF_MEMORY, release_the_last_failure
 from gpu_callbacks.tuning.progress import Progress
+from gpu_callbacks.tuning.rescue import Rescue
+from gpu_callbacks.tuning.rescue_conclusion import conclude_a_rescue
 from gpu_callbacks.tuning.result import Tuning
 from gpu_callbacks.tuning.search import Search
 from gpu_callbacks.tuning.state.iterators import kept_iterators
@@ -37,6 +40,8 @@ def tune(
     **misplaced: Any,
 ) -> Tuning:
     """Measure which settings make your training faster on this machine. It changes nothing and writes nothing.
+
+    For a job that runs out of memory, it finds the fastest settings that fit and keep the samples per update.
 
         tune(learn)                                     # fastai
         tune(trainer, module, loader)                   # Lightning; or a datamodule, or the module's own loader
@@ -56,6 +61,8 @@ def tune(
     hazards.refuse_distributed_jobs_and_workers(found.models)
     hazards.refuse_one_shot_data(found.loader)
     began = time.perf_counter()
+    has_just_run_out = release_the_last_failure()
+    found.forget_a_failed_step()
     with unwatched(), quiet(), ExitStack() as at_the_end:
         at_the_end.callback(_free_gpu_memory, found.device)
         at_the_end.enter_context(process_kept(found.device))
@@ -66,17 +73,27 @@ def tune(
 
         progress = at_the_end.enter_context(closing(Progress(budget_s, verbose)))
         bench = at_the_end.enter_context(closing(Bench(found, prepared, budget_s, progress.announce)))
-        at_the_end.callback(_forget_other_shapes, bench)
-        search = Search(bench, allow)
-        search.run()
-        measured = conclude(bench, search, allow, time.perf_counter() - began)
+        rescue = Rescue(at_the_end.enter_context(closing(bench.starting_from({}))), allow)
+        at_the_end.callback(_forget_other_shapes, bench, rescue.bench)
+        measured = _measured(bench, rescue, allow, has_just_run_out, began)
     measured.notes.extend(what_was_not_restored([as_given, prepared], bench.files.appended_files))
 
     loader = _tuned_loader(found.loader, measured.change) if found.was_given_the_loader else None
-    tuning = Tuning(**vars(measured), loader=loader, _apply=found.apply if found.can_apply else None)
+    can_apply = found.can_apply_a_rescue if measured.speedup is None else found.can_apply
+    tuning = Tuning(**vars(measured), loader=loader, _apply=found.apply if can_apply else None)
     if verbose:
         console.show(tuning)
     return tuning
+
+
+def _measured(bench: Bench, rescue: Rescue, allow: tuple[str, ...], has_just_run_out: bool, began: float) -> Measured:
+    if not (has_just_run_out and rescue.present_settings_run_out()):
+        search = Search(bench, allow)
+        search.run()
+        if search.present.outcome != OUT_OF_MEMORY:
+            return conclude(bench, search, allow, time.perf_counter() - began)
+    rescue.run()
+    return conclude_a_rescue(bench.results, rescue, allow, time.perf_counter() - began)
 
 
 @contextmanager
@@ -106,9 +123,10 @@ def _tuned_loader(loader: Any, change: Change) -> Any:
     return loader if not change and has_settings(loader) and kept_iterators(loader) else with_settings(loader, change)
 
 
-def _forget_other_shapes(bench: Bench) -> None:
+def _forget_other_shapes(bench: Bench, of_a_rescue: Bench) -> None:
     """Once it has seen a second batch size, torch compiles for any size, and the real fit would run that code."""
-    if bench.job.is_compiled() and any(result.change.keys() & PERMISSIONS.keys() for result in bench.results):
+    saw_others = of_a_rescue.results or any(result.change.keys() & PERMISSIONS.keys() for result in bench.results)
+    if saw_others and bench.job.is_compiled():
         torch.compiler.reset()
 
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gpu_callbacks.analysis.advice.frameworks import Framework
 from gpu_callbacks.model.tuning import Change
+from gpu_callbacks.tuning.checkpointing import switches_in
 from gpu_callbacks.tuning.feed import Feed
-from gpu_callbacks.tuning.loaders import has_a_batch_size, with_settings
+from gpu_callbacks.tuning.loaders import for_validation, has_a_batch_size, is_indexed, with_settings
 
 TF32 = {"float32_matmul_precision": "high"}
 BF16, FP16 = "bf16-mixed", "16-mixed"
@@ -23,6 +25,8 @@ class Job:
     source: ClassVar[str]  # as in `Report.source`
     scales_gradients: ClassVar[bool] = True  # as fp16 needs
     can_apply: ClassVar[bool] = False
+    can_apply_a_rescue: ClassVar[bool] = True
+    model_name: ClassVar[str] = "model"  # as the user's code would reach it
     framework: Framework
     device: torch.device
     models: list[torch.nn.Module]
@@ -35,10 +39,48 @@ class Job:
     was_given_the_loader = False
     mixes_precision = False
     accumulation = 1
+    can_accumulate = True
     user_file: str | None = None
 
     def prepare(self, at_the_end: ExitStack) -> None:
         """Called once, before the first trial."""
+
+    def forget_a_failed_step(self) -> None:
+        """Called before anything is saved, to free what a fit that raised has left on the GPU."""
+
+    def accumulation_with(self, change: Change) -> int:
+        return int(change.get("accumulation", self.accumulation))
+
+    def checkpointing_switches(self) -> list[str]:
+        """The calls that would turn gradient checkpointing on. There are none if it is on."""
+        return [f"{self.model_name}{path}()" for path, _ in switches_in(self.models)]
+
+    def accumulation_call(self, change: Change) -> str:
+        samples = change["batch_size"] * change["accumulation"]
+        return self.framework.accumulation.format(factor=change["accumulation"], samples=samples)
+
+    def counted_in_batches(self) -> list[str]:
+        """The user's settings that would mean something else with smaller batches."""
+        return []
+
+    @contextmanager
+    def telling_of_updates(self, tell: Callable[[], None]) -> Iterator[None]:
+        with register_optimizer_step_post_hook(lambda *arguments: tell()):
+            yield
+
+    def may_validate(self) -> bool:
+        return True
+
+    def valid_loader_with(self, change: Change) -> Any:
+        """None, unless there is one that can be read again, and whose batch size can be set."""
+        return None
+
+    def valid_batches(self, length: int) -> int:
+        return length
+
+    def validate(self, change: Change, feed: Feed) -> None:
+        """Called after `train`, and keeps the memory that it left in use. The feed raises `TrialOver`."""
+        raise NotImplementedError
 
     def batches_in_an_epoch(self, length: int | None) -> int | None:
         return length
@@ -58,12 +100,16 @@ class Job:
         return with_settings(self.loader, change)
 
     def train(self, change: Change, feed: Feed) -> None:
-        """Train with the change's `precision` and `compile`, until the feed raises `TrialOver`."""
+        """Train with the change's `precision`, `accumulation` and `compile`, until the feed raises `TrialOver`."""
         raise NotImplementedError
 
     def apply(self, change: Change) -> None:
-        """Set the change for the real fit. Only for a job that `can_apply`."""
+        """Set the change for the real fit."""
         raise NotImplementedError
+
+
+def resized_for_validation(loader: Any, change: Change) -> Any:
+    return with_settings(loader, for_validation(change)) if has_a_batch_size(loader) and is_indexed(loader) else None
 
 
 def do_nothing(*arguments: Any, **named: Any) -> None:

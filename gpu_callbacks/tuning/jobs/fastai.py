@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from inspect import getattr_static
 from typing import Any
@@ -13,12 +15,13 @@ from gpu_callbacks.analysis.advice.frameworks import FASTAI, PLAIN
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.packages import package_of
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
-from gpu_callbacks.record.data.objects import device_of
+from gpu_callbacks.record.data.objects import describe_loader, device_of
 from gpu_callbacks.record.patch import Patch
+from gpu_callbacks.tuning.checkpointing import set_checkpointing
 from gpu_callbacks.tuning.feed import Feed, TrialOver
 from gpu_callbacks.tuning.hazards import DISTRIBUTED
-from gpu_callbacks.tuning.jobs.base import BF16, Job, set_matmul_precision
-from gpu_callbacks.tuning.loaders import is_fastais, set_on_fastais, with_settings
+from gpu_callbacks.tuning.jobs.base import BF16, Job, resized_for_validation, set_matmul_precision
+from gpu_callbacks.tuning.loaders import for_validation, is_fastais, set_on_fastais, with_settings
 
 # fastai's own callbacks that write something, or that end a fit early.
 _LOGGING_MODULES = ("progress", "tracker", "wandb", "tensorboard", "comet", "neptune", "azureml", "data", "hook")
@@ -30,6 +33,7 @@ _STEP_EVENTS = ("before_batch", "after_pred", "after_loss", "before_backward", "
 class FastaiJob(Job):
     source = "fastai"
     can_apply = True
+    model_name = "learn.model"
 
     def __init__(self, learn: Any) -> None:
         self._learn, self.loader = learn, learn.dls.train
@@ -40,8 +44,44 @@ class FastaiJob(Job):
         self.models, self.trained, self.data = [learn.model], [learn], [learn.dls, self.loader]
         self.device = torch.device(_fit_device(learn) or device_of(learn.model) or "cpu")
         self.mixes_precision = "MixedPrecision" in by_name or "NonNativeMixedPrecision" in by_name
-        if "GradientAccumulation" in by_name and is_fastais(self.loader):
-            self.accumulation = max(1, by_name["GradientAccumulation"].n_acc // (self.loader.bs or 1))
+        self._batch_size = describe_loader(self.loader).batch_size
+        if "GradientAccumulation" in by_name and self._batch_size:  # it updates once it has seen `n_acc` samples
+            self.accumulation = max(1, math.ceil(by_name["GradientAccumulation"].n_acc / self._batch_size))
+
+    def forget_a_failed_step(self) -> None:
+        """A fit clears these when it ends, but not when it raises. They hold that step's activations."""
+        fields = vars(self._learn)
+        if self.device.type == "cuda" and any(part is not None for part in fields.get("xb", ())):
+            fields.update(xb=(None,), yb=(None,), pred=None, loss=None, loss_grad=None)
+
+    def accumulation_call(self, change: Change) -> str:
+        samples = change["batch_size"] * change["accumulation"]
+        return f"learn.remove_cb(GradientAccumulation).add_cb(GradientAccumulation({samples}))"
+
+    @contextmanager
+    def telling_of_updates(self, tell: Callable[[], None]) -> Iterator[None]:
+        from fastai.optimizer import Optimizer
+
+        def step(original: Any, *arguments: Any, **named: Any) -> None:
+            original(*arguments, **named)
+            tell()
+
+        with super().telling_of_updates(tell), Patch(Optimizer, "step", step):
+            yield
+
+    def may_validate(self) -> bool:
+        loaders = self._learn.dls.loaders
+        return len(loaders) > 1 and getattr(loaders[1], "n", None) != 0
+
+    def valid_loader_with(self, change: Change) -> Any:
+        return resized_for_validation(self._learn.dls.loaders[1], change)
+
+    def validate(self, change: Change, feed: Feed) -> None:
+        self._learn.dl = feed
+        self._learn("before_validate")
+        with torch.no_grad():
+            for index, batch in enumerate(feed):
+                self._learn.one_batch(index, batch)
 
     def train(self, change: Change, feed: Feed) -> None:
         from fastai.callback.core import CancelEpochException, CancelFitException, CancelTrainException
@@ -65,13 +105,15 @@ class FastaiJob(Job):
     def apply(self, change: Change) -> None:
         loaders = self._learn.dls.loaders
         for index, loader in enumerate(loaders):
-            # Only the training loader gets a new batch size, since no trial showed that validation would fit.
+            # Validation does not get the batch size of training, since no trial showed that it would fit.
             own = change if index == 0 else {name: change[name] for name in LOADER_SETTINGS if name in change}
+            resized = for_validation(change) if index == 1 else {}
             if is_fastais(loader):
-                set_on_fastais(loader, own)
-            elif index == 0:
-                loaders[index] = with_settings(loader, own)
+                set_on_fastais(loader, own | resized)
+            elif index == 0 or resized:
+                loaders[index] = with_settings(loader, resized or own)
         set_matmul_precision(change)
+        set_checkpointing([self._learn.model], change)
         self._set_arithmetic(change)
 
     def _set_arithmetic(self, change: Change) -> None:
@@ -80,6 +122,13 @@ class FastaiJob(Job):
 
             if not any(isinstance(callback, MixedPrecision) for callback in self._learn.cbs):
                 self._learn.add_cb(MixedPrecision("bf16" if precision == BF16 else "fp16"))
+        if "accumulation" in change:
+            from fastai.callback.training import GradientAccumulation
+
+            if not any(isinstance(callback, GradientAccumulation) for callback in self._learn.cbs):
+                self._learn.add_cb(GradientAccumulation())
+            for callback in self._learn.cbs.filter(lambda one: isinstance(one, GradientAccumulation)):
+                callback.n_acc = change["accumulation"] * change.get("batch_size", self._batch_size)
         if change.get("compile"):
             self._learn.model.compile()
 

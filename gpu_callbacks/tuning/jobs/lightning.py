@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -16,10 +16,11 @@ from gpu_callbacks.analysis.advice.frameworks import LIGHTNING
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.tuning import Change
 from gpu_callbacks.record.patch import Patch
+from gpu_callbacks.tuning.checkpointing import set_checkpointing
 from gpu_callbacks.tuning.feed import Feed, TrialOver
 from gpu_callbacks.tuning.hazards import DISTRIBUTED
-from gpu_callbacks.tuning.jobs.base import Job, do_nothing
-from gpu_callbacks.tuning.loaders import has_settings, unwrapped
+from gpu_callbacks.tuning.jobs.base import Job, do_nothing, resized_for_validation
+from gpu_callbacks.tuning.loaders import for_validation, has_settings, set_in_place, unwrapped, with_settings
 
 # Each trial ends with an exception, and a datamodule may answer one by saving or cleaning up.
 _HOOKS_OUTSIDE_TRIALS = ("prepare_data", "setup", "configure_callbacks", "on_exception", "teardown")
@@ -27,6 +28,7 @@ _HOOKS_OUTSIDE_TRIALS = ("prepare_data", "setup", "configure_callbacks", "on_exc
 
 class LightningJob(Job):
     source = "lightning"
+    model_name = "module"
 
     def __init__(self, package: str, trainer: Any, module: Any, data: Any) -> None:
         self._lightning = lightning = import_module(package)
@@ -45,6 +47,10 @@ class LightningJob(Job):
         self.data = [self._datamodule, self.loader]
         self.mixes_precision = not str(trainer.precision).startswith("32")
         self.accumulation = trainer.accumulate_grad_batches
+        # Lightning refuses `accumulate_grad_batches` with either of these.
+        schedule = lightning.callbacks.GradientAccumulationScheduler
+        is_scheduled = any(isinstance(one, schedule) for one in trainer.callbacks)
+        self.can_accumulate = self._module.automatic_optimization and not is_scheduled
 
     def prepare(self, at_the_end: ExitStack) -> None:
         """Calls once what `fit` calls before it asks for the loader, so that no trial has to.
@@ -68,34 +74,81 @@ class LightningJob(Job):
             for hook in filter(partial(hasattr, owner), _HOOKS_OUTSIDE_TRIALS):
                 Patch(owner, hook, do_nothing)
         if self.loader is None:
-            has_own = self._lightning.utilities.model_helpers.is_overridden("train_dataloader", owners[0])
-            self.loader = _only_loader((owners[0] if has_own else self._module).train_dataloader())
+            self.loader = _only_loader((self._owner_of("train_dataloader") or self._module).train_dataloader())
             self.data.append(self.loader)
 
+    def _owner_of(self, hook: str) -> Any:
+        is_overridden = self._lightning.utilities.model_helpers.is_overridden
+        owners = [owner for owner in (self._datamodule, self._module) if owner is not None]
+        return next((owner for owner in owners if is_overridden(hook, owner)), None)
+
     def batches_in_an_epoch(self, length: int | None) -> int | None:
-        limit = self._trainer.limit_train_batches
-        if isinstance(limit, int):
-            return max(1, min(limit, length or limit))
-        return length and max(1, int(limit * length))
+        return _limited(length, self._trainer.limit_train_batches)
+
+    def counted_in_batches(self) -> list[str]:
+        names = ("limit_train_batches", "val_check_interval")
+        return [name for name in names if isinstance(getattr(self._trainer, name), int)]
+
+    def may_validate(self) -> bool:
+        is_overridden = self._lightning.utilities.model_helpers.is_overridden
+        return bool(self._trainer.limit_val_batches and is_overridden("validation_step", self._module))
+
+    def valid_loader_with(self, change: Change) -> Any:
+        owner = self._owner_of("val_dataloader")
+        return None if owner is None else resized_for_validation(owner.val_dataloader(), change)
+
+    def valid_batches(self, length: int) -> int:
+        return _limited(length, self._trainer.limit_val_batches) or 0
+
+    def validate(self, change: Change, feed: Feed) -> None:
+        optimizers = self._module.trainer.optimizers  # noqa: F841, as their state must stay on the GPU
+        Patch(self._owner_of("val_dataloader"), "val_dataloader", lambda original: feed)
+        with self._raising_errors() as catcher:
+            trainer = self._new_trainer(change, catcher)
+            trainer.limit_val_batches = 1.0
+            trainer.validate(self._given_module, datamodule=self._datamodule, verbose=False)
+
+    def apply(self, change: Change) -> None:
+        """For a rescue, whose settings must all be set if the updates are to stay the same."""
+        trainer = self._trainer
+        if self.was_given_the_loader:
+            set_in_place(self.loader, change)
+        elif change:
+            Patch(self._owner_of("train_dataloader"), "train_dataloader", lambda make: with_settings(make(), change))
+        if resized := for_validation(change):
+            Patch(self._owner_of("val_dataloader"), "val_dataloader", lambda make: with_settings(make(), resized))
+        trainer.accumulate_grad_batches = change.get("accumulation", trainer.accumulate_grad_batches)
+        if precision := change.get("precision"):
+            trainer.strategy.precision_plugin = self._lightning.plugins.MixedPrecision(precision, self.device.type)
+        set_checkpointing(self.models, change)
 
     def planned_batches(self, batches_in_an_epoch: int) -> float | None:
         limits = (self._trainer.max_steps * self.accumulation, (self._trainer.max_epochs or 0) * batches_in_an_epoch)
         return min((batches for batches in limits if batches > 0), default=None)
 
     def train(self, change: Change, feed: Feed) -> None:
-        errors: list[BaseException] = []
         listener = self._lightning.callbacks.LambdaCallback(
             on_train_start=self._lift_the_limits,
             on_train_epoch_end=_end_the_trial,
             on_train_end=_end_the_trial,
             on_train_batch_end=lambda trainer, module, outputs, *rest: feed.note_loss(outputs),
-            on_exception=lambda trainer, module, error: errors.append(error),
         )
         module = torch.compile(self._module) if change.get("compile") else self._given_module
         if self._datamodule is not None:  # Lightning still gets it, for its hooks that move and change batches
             Patch(self._datamodule, "train_dataloader", lambda original: feed)
         try:
-            self._new_trainer(change, listener).fit(module, feed if self._datamodule is None else self._datamodule)
+            with self._raising_errors() as catcher:
+                trainer = self._new_trainer(change, listener, catcher)
+                trainer.fit(module, feed if self._datamodule is None else self._datamodule)
+        finally:
+            self.schedules = ()
+
+    @contextmanager
+    def _raising_errors(self) -> Iterator[Any]:
+        """Gives a callback for the trainer."""
+        errors: list[BaseException] = []
+        try:
+            yield self._lightning.callbacks.LambdaCallback(on_exception=lambda _, module, error: errors.append(error))
             if errors:  # older releases swallow Ctrl-C
                 raise errors.pop()
         except SystemExit:  # Lightning's answer to Ctrl-C
@@ -104,7 +157,6 @@ class LightningJob(Job):
             raise
         finally:
             errors.clear()
-            self.schedules = ()
 
     def _lift_the_limits(self, trainer: Any, module: Any) -> None:
         """Let a trial outlast `max_steps`, but only after the module has built its schedule from that limit."""
@@ -131,7 +183,7 @@ class LightningJob(Job):
             devices=[self.device.index] if self.device.type == "cuda" else 1,
             max_epochs=users.max_epochs,
             max_steps=users.max_steps,
-            accumulate_grad_batches=self.accumulation,
+            accumulate_grad_batches=self.accumulation_with(change),
             gradient_clip_val=users.gradient_clip_val,
             gradient_clip_algorithm=users.gradient_clip_algorithm,
             callbacks=[*self._callbacks, *callbacks],
@@ -139,12 +191,20 @@ class LightningJob(Job):
             default_root_dir=users.default_root_dir,
             limit_val_batches=0,
             num_sanity_val_steps=0,
+            inference_mode=False,  # as when a fit validates
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
             plugins=plugins,
             precision=change.get("precision"),
         )
+
+
+def _limited(length: int | None, limit: float) -> int | None:
+    """A whole number counts batches, and any other is a share."""
+    if isinstance(limit, int):
+        return max(1, min(limit, length or limit))
+    return length and max(1, int(limit * length))
 
 
 def _end_the_trial(trainer: Any, module: Any) -> None:

@@ -18,7 +18,7 @@ from gpu_callbacks.tuning.loaders import unwrapped
 
 class PlainJob(Job):
     source = "loop"
-    scales_gradients = False
+    scales_gradients = can_apply_a_rescue = can_accumulate = False
     framework = PLAIN
     was_given_the_loader = True
 

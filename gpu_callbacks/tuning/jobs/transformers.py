@@ -12,14 +12,17 @@ from gpu_callbacks.analysis.advice.frameworks import transformers_at
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
 from gpu_callbacks.record.patch import Patch
+from gpu_callbacks.tuning.checkpointing import set_checkpointing
 from gpu_callbacks.tuning.feed import Feed
 from gpu_callbacks.tuning.hazards import DISTRIBUTED
 from gpu_callbacks.tuning.jobs.base import BF16, Job, do_nothing, set_matmul_precision
+from gpu_callbacks.tuning.loaders import is_indexed
 
 
 class TransformersJob(Job):
     source = "transformers"
     can_apply = True
+    model_name = "trainer.model"
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, args = trainer, trainer.args
@@ -48,6 +51,29 @@ class TransformersJob(Job):
         """With several GPUs in one process, the setting is not the loader's batch size."""
         return bool(self._trainer.args.n_gpu <= 1)
 
+    def checkpointing_switches(self) -> list[str]:
+        """The trainer turns it on only when training begins."""
+        settings = vars(self._trainer.args)
+        is_on = settings.get("gradient_checkpointing") or settings.get("activation_checkpointing")
+        return [] if is_on else super().checkpointing_switches()
+
+    def accumulation_call(self, change: Change) -> str:
+        return self.framework.loader.format(settings=super().accumulation_call(change))
+
+    def may_validate(self) -> bool:
+        return self._trainer.eval_dataset is not None
+
+    def valid_loader_with(self, change: Change) -> Any:
+        if isinstance(self._trainer.eval_dataset, dict) or not self.can_change_batch_size():
+            return None
+        self._set_loader_arguments(change)
+        loader = self._trainer.get_eval_dataloader()
+        return loader if is_indexed(loader) else None
+
+    def validate(self, change: Change, feed: Feed) -> None:
+        Patch(self._trainer, "get_eval_dataloader", lambda *arguments, **named: feed)
+        self._trainer.evaluate()
+
     def is_compiled(self) -> bool:
         return super().is_compiled() or bool(self._trainer.args.torch_compile)
 
@@ -66,6 +92,7 @@ class TransformersJob(Job):
             feed.note_loss(loss)
             return loss
 
+        self._set_loader_arguments(change)
         self._set_arithmetic(change)
         # With no callback, nothing tells the trainer to log, evaluate or save.
         trainer.callback_handler.callbacks, trainer.control = [], TrainerControl()
@@ -80,6 +107,7 @@ class TransformersJob(Job):
     def apply(self, change: Change) -> None:
         self._set_loader_arguments(change)
         set_matmul_precision(change)
+        set_checkpointing([self._trainer.model], change)
         self._set_arithmetic(change)
 
     def _set_loader_arguments(self, change: Change) -> None:
@@ -88,6 +116,11 @@ class TransformersJob(Job):
             setattr(args, self.framework.setting_names[name], change[name])
         if "batch_size" in change:
             self._trainer._train_batch_size = args.train_batch_size
+        if "accumulation" in change:
+            args.gradient_accumulation_steps = change["accumulation"]
+        if "valid_batch_size" in change:
+            args.per_device_eval_batch_size = change["valid_batch_size"]
+            vars(self._trainer).pop("_eval_dataloaders", None)  # with persistent workers, it keeps the old loader
 
     def _set_arithmetic(self, change: Change) -> None:
         """The accelerator read the arguments when the trainer was made, so it is told too."""

@@ -1,0 +1,33 @@
+"""Recognise that the GPU ran out of memory, and let go of what the error holds."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+
+import torch
+
+OUT_OF_MEMORY = "out of memory"  # a trial's outcome, or the start of one
+_SIGNS = (OUT_OF_MEMORY, "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    has_a_sign = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+    return has_a_sign or isinstance(error, torch.OutOfMemoryError)
+
+
+def release_frames(error: BaseException | None) -> None:
+    """An error's frames hold activations on the GPU, and a notebook keeps its last error."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            frame.f_locals  # noqa: B018, as before Python 3.13 only reading them again empties a copy that was read
+        error = error.__context__
+
+
+def release_the_last_failure() -> bool:
+    """Whether the error that is being handled, or a notebook's last, is that memory ran out."""
+    errors = list(filter(is_out_of_memory, (sys.exc_info()[1], getattr(sys, "last_value", None))))
+    for error in errors:
+        release_frames(error)
+    return bool(errors)

@@ -1,0 +1,120 @@
+"""Put what a rescue found into words. There is no speedup, since the present settings did not run."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from gpu_callbacks.model.tuning import OK, Change, Measured, Trial
+from gpu_callbacks.model.units import MIB, memory
+from gpu_callbacks.tuning.bench import MEMORY_TO_LEAVE, Result
+from gpu_callbacks.tuning.conclusion import OUT_OF_TIME, conclude, fix_lines, name_of, row_of, what_it_changes
+from gpu_callbacks.tuning.jobs.base import Job
+from gpu_callbacks.tuning.out_of_memory import OUT_OF_MEMORY
+from gpu_callbacks.tuning.rescue import Rescue
+from gpu_callbacks.tuning.search import lower_precisions
+
+_VALID_SIZE = {
+    "fastai": "Build the DataLoaders with val_bs={}",
+    "transformers": "TrainingArguments(..., per_device_eval_batch_size={})",
+}
+
+
+def conclude_a_rescue(before: list[Result], rescue: Rescue, allow: tuple[str, ...], seconds: float) -> Measured:
+    bench, job, base = rescue.bench, rescue.bench.job, rescue.change
+    rows = [row_of(result, 0.0, bench.counts_samples) for result in before + bench.results]
+    measured = Measured(name_of(job.device), round(seconds, 2), rows, "", speedup=None)
+    if base is None:
+        return replace(measured, summary=_why_nothing_fits(rescue), notes=_facts_of_a_full_card(rescue, allow))
+    change, notes = base, _notes(rescue, base, allow)
+    if rescue.search:
+        loading = conclude(rescue.search.bench, rescue.search, (), seconds)
+        rows += [_added_to(base, row) for row in loading.rows]
+        change, notes = base | loading.change, notes + loading.notes
+        measured = replace(measured, slow_loading=loading.slow_loading)
+    notes = list(dict.fromkeys(notes + [OUT_OF_TIME] * rescue.ran_out_of_time))
+    return replace(measured, summary=_summary(rescue, base), change=change, fix=_fix(job, change), notes=notes)
+
+
+def _added_to(base: Change, row: Trial) -> Trial:
+    kind = row.kind if row.change or row.kind == "ceiling" else "candidate"
+    return replace(row, kind=kind, change=base | row.change, speedup=None)
+
+
+def _summary(rescue: Rescue, change: Change) -> str:
+    job, size = rescue.bench.job, rescue.training.batch_size
+    if rescue.validation_fits is False:
+        return f"Training fits{' with these settings' * bool(change)}, but validation does not at any batch size"
+    if "batch_size" in change and not job.can_accumulate:
+        who = "A plain step" if job.step else "This module"
+        return f"It ran out of memory. {who} cannot accumulate, so this is the largest batch that fits"
+    samples = f"{size * job.accumulation:,}" if size else "the same"
+    return f"It ran out of memory, and fits with these settings. An update still has {samples} samples"
+
+
+def _fix(job: Job, change: Change) -> str:
+    lines = fix_lines(job.framework, change)
+    if "accumulation" in change:
+        lines.insert(1, job.accumulation_call(change))
+    if size := change.get("valid_batch_size"):
+        lines.append(_VALID_SIZE.get(job.source, "DataLoader(..., batch_size={}) for validation").format(size))
+    return "\n".join(lines + (job.checkpointing_switches() if "gradient_checkpointing" in change else []))
+
+
+def _notes(rescue: Rescue, change: Change, allow: tuple[str, ...]) -> list[str]:
+    job, size = rescue.bench.job, change.get("batch_size")
+    notes = what_it_changes({name: value for name, value in change.items() if name != "batch_size"})
+    if rescue.validation_fits is False:
+        notes.append(job.framework.validation_memory.replace("\n", " "))
+    elif rescue.validation_fits is None and job.may_validate():
+        notes.append("Validation was not tried. Give it batches no larger than those of training, and keep no outputs")
+    if size and job.can_accumulate:
+        notes.append(f"Batch norm, and a loss that compares the samples of a batch, now see only {size} at a time")
+    elif size:
+        was = rescue.training.batch_size
+        notes.append(f"A batch has {size} samples and had {was}: tune the learning rate and its schedule again")
+    if size and (names := job.counted_in_batches()):
+        notes.append(f"Raise {' and '.join(names)} as much as the batch has shrunk, since batches are what is counted")
+    if rescue.whole_batch_fits_with_checkpointing:
+        notes.append(f"Or keep the whole batch, which fits after {' and '.join(job.checkpointing_switches())}")
+    if "gradient_checkpointing" in change:
+        notes.append("Checkpointing computes the forward pass twice, and gives the same gradients")
+    if rescue.margin < MEMORY_TO_LEAVE:
+        notes.append(f"Under {MEMORY_TO_LEAVE:.0%} of the GPU's memory is left, so anything else on it may end the fit")
+    if rescue.training.count is None:
+        notes.append("The trials saw only the first batches. A much larger one may not fit")
+    for samples in filter(None, (rescue.training, rescue.validation)):
+        if samples.largest is not None and samples.read < (samples.count or 0):
+            seen = f"{samples.read:,} of {samples.count:,}"
+            notes.append(f"Samples differ in size. The largest of {seen} fits, and a much larger one may not")
+    if untried := [f'"{name}"' for name in allow if name != "precision"]:
+        notes.append(f"To try {' and '.join(untried)}, run tune again with these settings")
+    return notes
+
+
+def _why_nothing_fits(rescue: Rescue) -> str:
+    results = [one for one in rescue.bench.results if one.outcome != OK]
+    sizes = [one.change.get("batch_size") for one in results if one.outcome.startswith(OUT_OF_MEMORY)]
+    smallest = min(filter(None, [*sizes, rescue.training.batch_size]), default=None)
+    tried = " and ".join("mixed precision" if name == "precision" else "checkpointing" for name in rescue.options[-1])
+    even = f", even with {tried}" * bool(tried)
+    if smallest is None:
+        return f"It runs out of memory{even}, and this loader has no batch size to set: make its batches smaller"
+    others = [one.outcome for one in results if not one.outcome.startswith(OUT_OF_MEMORY)]
+    otherwise = f". Another trial failed ({others[-1]})" if others else ""
+    return f"Nothing fits: a batch of {smallest} runs out of memory{even}{otherwise}"
+
+
+def _facts_of_a_full_card(rescue: Rescue, allow: tuple[str, ...]) -> list[str]:
+    job, notes = rescue.bench.job, []
+    if job.device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(job.device)
+        weights = sum(one.numel() * one.element_size() for model in job.models for one in model.parameters())
+        notes.append(
+            f"The weights are {memory(weights / MIB)}. Before training begins, {memory((total - free) / MIB)} of the "
+            f"GPU's {memory(total / MIB)} is in use. A fit with GPUDiag says what holds the memory"
+        )
+    if "precision" not in allow and lower_precisions(job)[0]:
+        notes.append('Mixed precision was not tried, since allow= does not name "precision"')
+    return notes
