@@ -1,9 +1,8 @@
 """`tune` on jobs that run out of memory, each followed by the real fit on a small card."""
 
-import gc
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pytest
@@ -14,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from tunables import ONE_LIGHTNING, Tunable, patient, seed, tunable, with_patience  # noqa: F401
 
 from gpu_callbacks import tune
+from gpu_callbacks.tuning.bench import Bench
 
 CARD = {"memory_mb": 1324}  # 1 GiB, beside the context
 MIB = 2**20
@@ -50,6 +50,15 @@ class Hungry(nn.Module):
         activations = x.new_empty(x.numel() * (self.mib if self.training else self.valid_mib) * MIB // 4)
         loss = (self.weight[:1] * activations[:1]).sum()
         return {"loss": loss, "logits": x.new_empty(len(x), 1 + self.output_mib * MIB // 4)}
+
+
+class InPieces(Hungry):
+    """As in a real model, a step that fails has taken most of the card by then."""
+
+    def forward(self, x, labels=None):
+        self.sizes[self.training].append(len(x))
+        pieces = [x.new_empty(4 * MIB) for _ in range(x.numel() // (1 if self.training else 2))]
+        return {"loss": sum(self.weight[0] * piece[0] for piece in pieces or [x[0]]), "logits": x[:, 0]}
 
 
 class Switchable(Hungry):
@@ -208,10 +217,10 @@ def test_a_plain_step_gets_the_largest_batch_that_leaves_a_margin_and_is_told_so
 def test_a_job_that_fits_is_not_rescued_even_after_another_ran_out(framework, gpu):
     def job():
         sys.last_value = torch.OutOfMemoryError()
-        return tuned_and_fitted(framework, Hungry, 60, valid_size=60)  # with less than the margin left
+        return build(framework, Hungry(), 60, valid_size=60).tune(**QUICKLY).to_dict()  # it leaves under 10%
 
     found = gpu(job, **CARD)
-    assert (found["change"], found["speedup"], found["train"]) == ({}, 1.0, {60})
+    assert (found["change"], found["speedup"], found["trials"][0]["outcome"]) == ({}, 1.0, "ok")
 
 
 @pytest.mark.parametrize("framework", ONE_LIGHTNING)
@@ -229,7 +238,6 @@ def test_where_nothing_fits_nothing_is_advised_and_no_memory_stays_in_use(framew
         tuned = build(framework, net, 4)
         before = torch.cuda.memory_allocated(), net.weight.device
         tuning = tuned.tune(**QUICKLY)
-        gc.disable()
         after = torch.cuda.memory_allocated(), net.weight.device
         return tuning.to_dict(), str(tuning), before == after, net.weight.grad, net.sizes
 
@@ -260,6 +268,12 @@ def test_validation_gets_a_smaller_batch_only_if_it_needs_one(framework, valid_m
     assert not any("Validation" in note for note in found["notes"])
 
 
+@needs("lightning")
+def test_validation_still_fits_after_a_sanity_check_whose_block_the_optimiser_has_split(gpu):
+    net = partial(Hungry, mib=8, valid_mib=8, weights_mib=60)
+    assert gpu(partial(tuned_and_fitted, "lightning", net, 134, valid_size=256), **CARD)["updates"] == [134, 268]
+
+
 @needs("transformers")
 def test_logits_that_pile_up_in_validation_are_not_said_to_fit(gpu):
     def job():
@@ -276,20 +290,23 @@ def test_in_a_notebook_after_the_fit_has_failed(framework, failure, gpu):
     """The error's frames hold the failed step, and the first steps of a fit do not show every failure."""
 
     def job():
-        net = Hungry(valid_mib=8, weights_mib=60)
-        lengths = [1] * 3000 + [4] + [1] * 71 if failure == "a long sample" else None
-        size, valid_size = {"training": (56, 8), "validation": (32, 256), "a long sample": (32, 8)}[failure]
+        net = InPieces()
+        lengths = [1] * 600 + [4] + [1] * 39 if failure == "a long sample" else None
+        size, valid_size = {"training": (72, 8), "validation": (32, 256), "a long sample": (32, 8)}[failure]
         tuned = build(framework, net, size, lengths=lengths, valid_size=valid_size)
         with pytest.raises(torch.OutOfMemoryError) as caught:
             tuned.fit()
         sys.last_value, net.sizes = caught.value, {True: [], False: []}
         return rescued(tuned, net)
 
-    assert gpu(job, **CARD)["change"] == {
-        "training": {"batch_size": 28, "accumulation": 2},
-        "validation": {"valid_batch_size": 64},
-        "a long sample": {"batch_size": 8, "accumulation": 4},
-    }[failure]
+    assert (
+        gpu(job, **CARD)["change"]
+        == {
+            "training": {"batch_size": 36, "accumulation": 2},
+            "validation": {"valid_batch_size": 64},
+            "a long sample": {"batch_size": 8, "accumulation": 4},
+        }[failure]
+    )
 
 
 @pytest.mark.parametrize("framework", ACCUMULATING)
@@ -306,22 +323,18 @@ def test_checkpointing_is_switched_on_where_no_batch_fits_without_it(framework, 
 
 
 @needs("lightning")
-@pytest.mark.parametrize("cost_ns", [0, 10**8])
-def test_checkpointing_is_advised_only_if_it_is_faster(cost_ns, gpu):
+@pytest.mark.parametrize("rate", [70, 130])
+def test_checkpointing_is_advised_only_if_it_is_faster(rate, gpu):
     def job():
-        from dataclasses import replace
-
-        from gpu_callbacks.tuning.bench import Bench
-
         def with_a_modelled_speed(bench, kind, change):
             result = measure(bench, kind, change)
-            rate = 100 if "gradient_checkpointing" not in change else 70 if cost_ns else 130
-            return replace(result, speed=replace(result.speed, samples_per_s=rate)) if result.speed else result
+            modelled = rate if "gradient_checkpointing" in change else 100
+            return replace(result, speed=replace(result.speed, samples_per_s=modelled)) if result.speed else result
 
         measure, Bench._measure = Bench._measure, with_a_modelled_speed
         return tuned_and_fitted("lightning", Switchable, 128)
 
-    faster = {"batch_size": 32, "accumulation": 4} if cost_ns else {"gradient_checkpointing": True}
+    faster = {"batch_size": 32, "accumulation": 4} if rate < 100 else {"gradient_checkpointing": True}
     assert gpu(job, **CARD)["change"] == faster
 
 
@@ -386,7 +399,7 @@ def test_a_rescue_leaves_a_seeded_fit_as_it_was(framework, tmp_path):
     def weights(tunes):
         seed()
         net = Limited(3, nn.Dropout(), nn.BatchNorm1d(8))
-        job = tunable(framework, tmp_path / str(tunes), net)
+        job = tunable(framework, tmp_path, net)
         assert not tunes or job.tune(budget_s=2, verbose=False).change["batch_size"] in (2, 3)
         net.most = 8
         job.fit()
@@ -400,7 +413,7 @@ def test_the_rescued_fit_learns_the_same_weights_as_on_a_larger_card(framework, 
     def weights(most):
         seed()
         net = Limited(most)
-        job = tunable(framework, tmp_path / str(most), net, points(64))
+        job = tunable(framework, tmp_path, net, points(64))
         if most < 8:
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr("gpu_callbacks.tuning.search.Search._best_loader", lambda search, best: best)

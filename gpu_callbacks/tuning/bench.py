@@ -197,6 +197,7 @@ class Bench:
         self._saved.set_iterators_aside()
         with self.files.paused():
             trial.before_training()
+        self._validate(trial, watchdog, has_trained=False)
         feed = Feed(self._batches(trial.batches(watchdog), watchdog), self.job.loader)
         with suppress(TrialOver):
             trial.train(feed)
@@ -204,14 +205,21 @@ class Bench:
             return "stopped: training ended by itself"
         if feed.saw_a_bad_loss() or self._has_bad_weights():
             return "non-finite loss"
-        if validation := trial.valid_batches(watchdog):
-            with suppress(TrialOver):
-                self.job.validate(trial.change, Feed(self._batches(validation[0], watchdog), validation[1]))
+        self._validate(trial, watchdog, has_trained=True)
         if self.base is None and "batch_size" in trial.change and self.job.device.type == "cuda":
             free, total = torch.cuda.mem_get_info(self.job.device)
             if free < MEMORY_TO_LEAVE * total:
                 return f"nearly out of memory: under {MEMORY_TO_LEAVE:.0%} was left"
         return OK
+
+    def _validate(self, trial: TrialRun, watchdog: Watchdog, has_trained: bool) -> None:
+        if not (validation := trial.valid_batches(watchdog, has_trained)):
+            return
+        modes = [(module, module.training) for model in self.job.models for module in model.modules()]
+        with suppress(TrialOver):
+            self.job.validate(trial.change, Feed(self._batches(validation[0], watchdog), validation[1]))
+        for module, was_training in modes:
+            module.training = was_training
 
     def _batches(self, batches: Iterator[Any], watchdog: Watchdog) -> Iterator[Any]:
         schedules = self._saved.found(OneCycleLR)

@@ -21,7 +21,7 @@ from gpu_callbacks.tuning.watchdog import Watchdog
 PROBED_ACCUMULATION = 2  # the second batch runs with gradients held, and later ones need no more than that
 STEPS_AFTER_AN_UPDATE = 3  # a whole update with the optimiser's state in place, and gradients left for validation
 MOST_STEPS = 70  # to wait for an update: a step may accumulate 64 batches itself, and fp16 skips its first updates
-VALID_BATCHES = 4  # after the first, three show what each batch leaves behind
+VALID_BATCHES = 5  # the last three show what each leaves behind: until then, the first outputs are not copied
 
 
 @dataclass
@@ -112,26 +112,32 @@ class Probe(TrialRun):
         assert self.loader
         self.loader.stop()
 
-    def valid_batches(self, watchdog: Watchdog) -> tuple[Iterator[Any], Any] | None:
-        if self.validation is None:
+    def valid_batches(self, watchdog: Watchdog, has_trained: bool) -> tuple[Iterator[Any], Any] | None:
+        """Validating first matters too: the optimiser's state then lands in its blocks, and splits them for good."""
+        if self.validation is None or not (has_trained or self.job.validates_first):
             return None
-        super().close()
         self.is_validating = True
-        loader = self.job.valid_loader_with(self.change)
-        self.loader = TrialLoader(loader, 0, self.validation.largest)
-        return self._validate(self.loader, watchdog), loader
+        loader = TrialLoader(self.job.valid_loader_with(self.change), 0, self.validation.largest)
+        self._exit.callback(loader.kill)
+        return self._validate(loader, watchdog, has_trained), loader.loader
 
-    def _validate(self, loader: TrialLoader, watchdog: Watchdog) -> Iterator[Any]:
+    def _validate(self, loader: TrialLoader, watchdog: Watchdog, is_whole: bool) -> Iterator[Any]:
         """Outputs that are kept for a metric pile up over the whole set, and are copied once when they are joined."""
         loader.time_out(watchdog)
-        allocated = []
+        in_use = []
         for batch in islice(loader.epoch(), VALID_BATCHES):
             yield batch
-            allocated.append(torch.cuda.memory_allocated(self.job.device) if self.job.device.type == "cuda" else 0)
+            in_use.append(self._bytes_in_use())
         loader.stop()
-        if len(allocated) == VALID_BATCHES:
-            kept = min(after - before for before, after in pairwise(allocated))
+        if is_whole and len(in_use) == VALID_BATCHES:
+            kept = min(after - before for before, after in pairwise(in_use[1:]))
             self._take(kept * max(0, 2 * self.job.valid_batches(loader.length or 0) - VALID_BATCHES))
+        self.is_validating = False
+
+    def _bytes_in_use(self) -> int:
+        """As they were asked for. The allocator's blocks are larger by an amount that varies."""
+        stats = torch.cuda.memory_stats(self.job.device) if self.job.device.type == "cuda" else {}
+        return int(stats.get("requested_bytes.all.current", 0))
 
     def _endless(self, watchdog: Watchdog) -> Iterator[Any]:
         assert self.loader

@@ -83,18 +83,20 @@ class Rescue:
                     break  # `Tuning.loader` could not bring checkpointing with it
             elif best and not (best.speed and self._has_time_for(best.change)):
                 break
-            if (result := self._largest(option)) and (best is None or self._is_better(result, best)):
+            changes = self._with_each_size(option)
+            if best and "gradient_checkpointing" in option:  # it can gain only through a larger batch
+                changes = [one for one in changes if _size_of(one) > _size_of(best.change)]
+            if (result := self._largest(changes)) and (best is None or self._is_better(result, best)):
                 best = result
         return best.change if best else None
 
     def _is_better(self, result: Result, best: Result) -> bool:
         if self._job.can_accumulate:
             return result.rate > WORTH_OTHER_ARITHMETIC * best.rate
-        return bool(result.change.get("batch_size", math.inf) > best.change["batch_size"])
+        return _size_of(result.change) > _size_of(best.change)
 
-    def _largest(self, option: Change) -> Result | None:
+    def _largest(self, changes: list[Change]) -> Result | None:
         """The largest batch that fits, which is taken to be the fastest. It is timed if the budget allows."""
-        changes = self._with_each_size(option)
         while (change := self._last_that_fits(changes)) is not None:
             if not self._has_time_for(change):
                 return Result("candidate", change, OK)
@@ -183,3 +185,8 @@ class Rescue:
         has_time = bool(trials * trial_s < self.bench.seconds_left)
         self.ran_out_of_time |= not has_time
         return has_time
+
+
+def _size_of(change: Change) -> float:
+    """For comparing batches: the present one is the largest."""
+    return float(change.get("batch_size", math.inf))

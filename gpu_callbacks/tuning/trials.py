@@ -72,8 +72,8 @@ class TrialRun:
     def batches(self, watchdog: Watchdog) -> Iterator[Any]:
         raise NotImplementedError
 
-    def valid_batches(self, watchdog: Watchdog) -> tuple[Iterator[Any], Any] | None:
-        """The batches to validate on after training, and their loader."""
+    def valid_batches(self, watchdog: Watchdog, has_trained: bool) -> tuple[Iterator[Any], Any] | None:
+        """The batches to validate on before or after training, and their loader."""
         return None
 
     def close(self) -> None:

@@ -40,6 +40,7 @@ class Job:
     mixes_precision = False
     accumulation = 1
     can_accumulate = True
+    validates_first = False
     user_file: str | None = None
 
     def prepare(self, at_the_end: ExitStack) -> None:
@@ -79,7 +80,7 @@ class Job:
         return length
 
     def validate(self, change: Change, feed: Feed) -> None:
-        """Called after `train`, and keeps the memory that it left in use. The feed raises `TrialOver`."""
+        """Keeps the memory that `train` left in use. The feed raises `TrialOver`."""
         raise NotImplementedError
 
     def batches_in_an_epoch(self, length: int | None) -> int | None:

@@ -47,6 +47,7 @@ class LightningJob(Job):
         self.data = [self._datamodule, self.loader]
         self.mixes_precision = not str(trainer.precision).startswith("32")
         self.accumulation = trainer.accumulate_grad_batches
+        self.validates_first = bool(trainer.num_sanity_val_steps)
         # Lightning refuses `accumulate_grad_batches` with either of these.
         schedule = lightning.callbacks.GradientAccumulationScheduler
         is_scheduled = any(isinstance(one, schedule) for one in trainer.callbacks)
@@ -102,8 +103,8 @@ class LightningJob(Job):
 
     def validate(self, change: Change, feed: Feed) -> None:
         optimizers = self._module.trainer.optimizers  # noqa: F841, as their state must stay on the GPU
-        Patch(self._owner_of("val_dataloader"), "val_dataloader", lambda original: feed)
-        with self._raising_errors() as catcher:
+        owner = self._owner_of("val_dataloader")
+        with self._raising_errors() as catcher, Patch(owner, "val_dataloader", lambda original: feed):
             trainer = self._new_trainer(change, catcher)
             trainer.limit_val_batches = 1.0
             trainer.validate(self._given_module, datamodule=self._datamodule, verbose=False)
