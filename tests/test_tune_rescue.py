@@ -280,7 +280,7 @@ def test_logits_that_pile_up_in_validation_are_not_said_to_fit(gpu):
         tuned = build("transformers", Hungry(output_mib=1), 128, valid_size=4, valid_samples=2000)
         return tuned.tune(**QUICKLY).to_dict()
 
-    found = gpu(job, **CARD)
+    found = gpu(job, values=1, **CARD)  # the trainer reads the logits' shape back
     assert "validation does not" in found["summary"] and "preprocess_logits_for_metrics" in " ".join(found["notes"])
 
 
@@ -307,6 +307,25 @@ def test_in_a_notebook_after_the_fit_has_failed(framework, failure, gpu):
             "a long sample": {"batch_size": 8, "accumulation": 4},
         }[failure]
     )
+
+
+@pytest.mark.parametrize("framework", ["loop", *ACCUMULATING[::2]])
+def test_after_a_fit_that_failed_while_the_optimiser_made_its_state(framework, gpu):
+    class Keeping(Hungry):
+        def forward(self, x, labels=None):
+            self.kept = None
+            self.kept = x.new_empty(len(x) * 4 * MIB)  # as a loop keeps its last outputs
+            return super().forward(x)
+
+    def job():
+        tuned = build(framework, net := Keeping(mib=1, weights_mib=100), 42)
+        with pytest.raises(torch.OutOfMemoryError) as caught:
+            tuned.fit()
+        sys.last_value, net.kept = caught.value, None
+        return [entry.name for entry in caught.traceback], rescued(tuned, net)
+
+    frames, found = gpu(job, **CARD)
+    assert "_init_group" in frames and 7 <= found["change"]["batch_size"] < 42 and found["updates"]
 
 
 @pytest.mark.parametrize("framework", ACCUMULATING)
@@ -405,6 +424,7 @@ def test_a_rescue_leaves_a_seeded_fit_as_it_was(framework, tmp_path):
         job.fit()
         return [value.tolist() for value in net.state_dict().values()]
 
+    weights(tunes=False)  # importing a framework draws random numbers
     assert weights(tunes=True) == weights(tunes=False)
 
 
@@ -421,6 +441,7 @@ def test_the_rescued_fit_learns_the_same_weights_as_on_a_larger_card(framework, 
         job.fit()
         return nn.utils.parameters_to_vector(net.parameters()).tolist()
 
+    weights(most=8)  # importing a framework draws random numbers
     assert weights(most=2) == pytest.approx(weights(most=8), abs=2e-3)
 
 

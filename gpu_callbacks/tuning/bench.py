@@ -135,7 +135,7 @@ class Bench:
         return result
 
     def _measure(self, kind: Kind, change: Change) -> Result:
-        self._announce(kind, change)
+        self._announce(kind, (self.base or {}) | change)
         began, size = time.perf_counter(), change.get("batch_size")
         raises = kind == "present" and self.base is None
         if size not in self._held and (outcome := self._hold_batches(change, raises)) != OK:

@@ -1,4 +1,4 @@
-"""Recognise that the GPU ran out of memory, and let go of what the error holds."""
+"""Recognise that the GPU ran out of memory, and let go of what the failed step has left."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import sys
 import traceback
 
 import torch
+
+from gpu_callbacks.model.packages import package_of
 
 OUT_OF_MEMORY = "out of memory"  # a trial's outcome, or the start of one
 _SIGNS = (OUT_OF_MEMORY, "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
@@ -31,3 +33,15 @@ def release_the_last_failure() -> bool:
     for error in errors:
         release_frames(error)
     return bool(errors)
+
+
+def drop_half_made_state(optimizer: object) -> None:
+    """If memory ran out in the first update, one weight has only a part of its state, and the next would raise.
+
+    That is the last entry, and it is made again when it is needed. Adagrad makes all of its state at the start.
+    """
+    if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, torch.optim.Adagrad):
+        return
+    for weight, state in list(optimizer.state.items())[-1:]:
+        if package_of(type(optimizer).__module__) == "torch" and state.get("step") == 0:
+            del optimizer.state[weight]

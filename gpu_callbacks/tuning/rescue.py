@@ -58,7 +58,7 @@ class Rescue:
             self.change = self._fastest() or self._tight_fit()
         if self.change is None:
             return
-        self.change |= self._for_validation(self.change)
+        self.change = self.change | self._for_validation(self.change)
         if not self._job.can_accumulate and "batch_size" in self.change and self._job.checkpointing_switches():
             self.whole_batch_fits_with_checkpointing = self._fits(CHECKPOINTING)
         if self._has_time_for(self.change, TRIALS_OF_A_LOADER):

@@ -68,7 +68,7 @@ def _notes(rescue: Rescue, change: Change, allow: tuple[str, ...]) -> list[str]:
     if rescue.validation_fits is False:
         notes.append(job.framework.validation_memory.replace("\n", " "))
     elif rescue.validation_fits is None and job.may_validate():
-        notes.append("Validation was not tried. Give it batches no larger than those of training, and keep no outputs")
+        notes.append("Validation could not be tried. Give it batches no larger than those of training")
     if size and job.can_accumulate:
         notes.append(f"Batch norm, and a loss that compares the samples of a batch, now see only {size} at a time")
     elif size:

@@ -62,7 +62,7 @@ def tune(
     hazards.refuse_one_shot_data(found.loader)
     began = time.perf_counter()
     has_just_run_out = release_the_last_failure()
-    found.forget_a_failed_step()
+    found.forget_a_failed_step(has_just_run_out)
     with unwatched(), quiet(), ExitStack() as at_the_end:
         at_the_end.callback(_free_gpu_memory, found.device)
         at_the_end.enter_context(process_kept(found.device))

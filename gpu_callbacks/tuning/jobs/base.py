@@ -14,6 +14,7 @@ from gpu_callbacks.model.tuning import Change
 from gpu_callbacks.tuning.checkpointing import switches_in
 from gpu_callbacks.tuning.feed import Feed
 from gpu_callbacks.tuning.loaders import for_validation, has_a_batch_size, is_indexed, with_settings
+from gpu_callbacks.tuning.out_of_memory import drop_half_made_state
 
 TF32 = {"float32_matmul_precision": "high"}
 BF16, FP16 = "bf16-mixed", "16-mixed"
@@ -46,8 +47,17 @@ class Job:
     def prepare(self, at_the_end: ExitStack) -> None:
         """Called once, before the first trial."""
 
-    def forget_a_failed_step(self) -> None:
-        """Called before anything is saved, to free what a fit that raised has left on the GPU."""
+    def forget_a_failed_step(self, has_just_run_out: bool) -> None:
+        """Called before anything is saved, to drop what a step that raised has left half done."""
+        if has_just_run_out:
+            for model in self.models:
+                model.zero_grad(set_to_none=True)
+            for optimizer in self._optimizers():
+                drop_half_made_state(optimizer)
+
+    def _optimizers(self) -> list[Any]:
+        """What may be an optimiser that the real fit will use again."""
+        return self.trained
 
     def accumulation_with(self, change: Change) -> int:
         return int(change.get("accumulation", self.accumulation))

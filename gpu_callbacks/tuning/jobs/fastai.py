@@ -48,11 +48,16 @@ class FastaiJob(Job):
         if "GradientAccumulation" in by_name and self._batch_size:  # it updates once it has seen `n_acc` samples
             self.accumulation = max(1, math.ceil(by_name["GradientAccumulation"].n_acc / self._batch_size))
 
-    def forget_a_failed_step(self) -> None:
+    def forget_a_failed_step(self, has_just_run_out: bool) -> None:
         """A fit clears these when it ends, but not when it raises. They hold that step's activations."""
+        super().forget_a_failed_step(has_just_run_out)
         fields = vars(self._learn)
-        if self.device.type == "cuda" and any(part is not None for part in fields.get("xb", ())):
+        has_a_batch = self.device.type == "cuda" and any(part is not None for part in fields.get("xb", ()))
+        if has_a_batch and (has_just_run_out or fields.get("training")):
             fields.update(xb=(None,), yb=(None,), pred=None, loss=None, loss_grad=None)
+
+    def _optimizers(self) -> list[Any]:
+        return [getattr(self._learn.opt, "opt", None)]  # in an OptimWrapper
 
     def accumulation_call(self, change: Change) -> str:
         samples = change["batch_size"] * change["accumulation"]

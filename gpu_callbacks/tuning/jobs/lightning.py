@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -128,8 +128,19 @@ class LightningJob(Job):
         return min((batches for batches in limits if batches > 0), default=None)
 
     def train(self, change: Change, feed: Feed) -> None:
+        # A fit empties the cache as it sets up. A real one does that before its first validation, not after it.
+        keeping_the_cache = Patch(torch.cuda, "empty_cache", do_nothing)
+
+        def on_train_start(trainer: Any, module: Any) -> None:
+            keeping_the_cache.undo()
+            self._lift_the_limits(trainer)
+
+        with keeping_the_cache:
+            self._fit(change, feed, on_train_start)
+
+    def _fit(self, change: Change, feed: Feed, on_train_start: Callable[[Any, Any], None]) -> None:
         listener = self._lightning.callbacks.LambdaCallback(
-            on_train_start=self._lift_the_limits,
+            on_train_start=on_train_start,
             on_train_epoch_end=_end_the_trial,
             on_train_end=_end_the_trial,
             on_train_batch_end=lambda trainer, module, outputs, *rest: feed.note_loss(outputs),
@@ -159,7 +170,7 @@ class LightningJob(Job):
         finally:
             errors.clear()
 
-    def _lift_the_limits(self, trainer: Any, module: Any) -> None:
+    def _lift_the_limits(self, trainer: Any) -> None:
         """Let a trial outlast `max_steps`, but only after the module has built its schedule from that limit."""
         trainer.fit_loop.epoch_loop.max_steps = -1
         self.schedules = [config.scheduler for config in trainer.lr_scheduler_configs]

@@ -51,6 +51,9 @@ class TransformersJob(Job):
         """With several GPUs in one process, the setting is not the loader's batch size."""
         return bool(self._trainer.args.n_gpu <= 1)
 
+    def _optimizers(self) -> list[Any]:
+        return [getattr(self._trainer.optimizer, "optimizer", self._trainer.optimizer)]  # accelerate wraps it
+
     def checkpointing_switches(self) -> list[str]:
         """The trainer turns it on only when training begins."""
         settings = vars(self._trainer.args)
