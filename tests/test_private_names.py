@@ -131,7 +131,8 @@ ATTRIBUTES = {
     "lightning.pytorch.trainer.trainer": "Trainer.__init__.accelerator Trainer.fit Trainer.fit_loop",
     "lightning.pytorch.utilities.combined_loader": "CombinedLoader",
     "transformers.modeling_utils": "PreTrainedModel._set_gradient_checkpointing",
-    "transformers.trainer": """Trainer._eval_dataloaders Trainer._evaluate Trainer._memory_tracker Trainer._train_batch_size
+    "transformers.trainer": """Trainer._evaluate Trainer._memory_tracker Trainer._train_batch_size
+        Trainer._eval_dataloaders
         Trainer.get_batch_samples Trainer.prediction_step Trainer.train Trainer.training_step""",
     "transformers.trainer_callback": "CallbackHandler.train_dataloader TrainerCallback",
     "transformers.trainer_utils": "TrainerMemoryTracker.skip_memory_metrics",

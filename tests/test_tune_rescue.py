@@ -477,5 +477,5 @@ def test_a_rescue_is_shown_in_every_form_without_a_speedup(tmp_path):
     assert "×" not in str(tuning) and "fits" in tuning._repr_html_() and tuning.trials.speedup.isna().all()
     assert tuning.plot().axes[0].get_xlabel() == "samples/s"
     assert json.loads(json.dumps(tuning.to_dict()))["speedup"] is None
-    with pytest.raises(TypeError, match="use .loader"):
+    with pytest.raises(TypeError, match=r"use \.loader"):
         tuning.apply()
