@@ -10,7 +10,7 @@ import torch
 from fits import needs
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
-from tunables import ONE_LIGHTNING, Tunable, patient, seed, tunable, with_patience  # noqa: F401
+from tunables import ONE_LIGHTNING, Tunable, seed, tunable, with_modelled_speeds, with_patience
 
 from gpu_callbacks import tune
 from gpu_callbacks.tuning.bench import Bench
@@ -18,7 +18,18 @@ from gpu_callbacks.tuning.bench import Bench
 CARD = {"memory_mb": 1324}  # 1 GiB, beside the context
 MIB = 2**20
 ACCUMULATING = ONE_LIGHTNING[1:]
-QUICKLY = {"budget_s": 60, "verbose": False}
+QUICKLY = {"budget_s": 1, "verbose": False}
+
+
+def with_time_for_every_trial(patch):
+    with_patience(patch)
+    patch.setattr(Bench, "seconds_left", 10_000)
+    patch.setattr("gpu_callbacks.tuning.rescue.SCAN_SHARE", 100)
+
+
+@pytest.fixture(autouse=True)
+def unhurried(monkeypatch):
+    with_time_for_every_trial(monkeypatch)
 
 
 class Lengths(Dataset):
@@ -72,7 +83,7 @@ class Job(Tunable):
 
 
 def build(framework, net, size, accumulation=1, lengths=None, valid_size=None, valid_samples=None):
-    with_patience(pytest.MonkeyPatch())
+    with_time_for_every_trial(pytest.MonkeyPatch())
     # The search of loader settings has its own tests.
     pytest.MonkeyPatch().setattr("gpu_callbacks.tuning.search.Search._best_loader", lambda search, best: best)
     data = Lengths(lengths or [1] * 2 * size * accumulation)
@@ -285,14 +296,14 @@ def test_logits_that_pile_up_in_validation_are_not_said_to_fit(gpu):
 
 
 @pytest.mark.parametrize("framework", ACCUMULATING)
-@pytest.mark.parametrize("failure", ["training", "validation", "a long sample"])
+@pytest.mark.parametrize("failure", ["training", "validation", "both", "a long sample"])
 def test_in_a_notebook_after_the_fit_has_failed(framework, failure, gpu):
     """The error's frames hold the failed step, and the first steps of a fit do not show every failure."""
 
     def job():
         net = InPieces()
         lengths = [1] * 600 + [4] + [1] * 39 if failure == "a long sample" else None
-        size, valid_size = {"training": (72, 8), "validation": (32, 256), "a long sample": (32, 8)}[failure]
+        size, valid_size = {"training": (72, 8), "validation": (32, 256), "both": (72, 256)}.get(failure, (32, 8))
         tuned = build(framework, net, size, lengths=lengths, valid_size=valid_size)
         with pytest.raises(torch.OutOfMemoryError) as caught:
             tuned.fit()
@@ -304,6 +315,7 @@ def test_in_a_notebook_after_the_fit_has_failed(framework, failure, gpu):
         == {
             "training": {"batch_size": 36, "accumulation": 2},
             "validation": {"valid_batch_size": 64},
+            "both": {"batch_size": 36, "accumulation": 2, "valid_batch_size": 64},
             "a long sample": {"batch_size": 8, "accumulation": 4},
         }[failure]
     )
@@ -466,6 +478,13 @@ def test_no_batch_size_is_advised_that_would_leave_batch_norm_one_sample(tmp_pat
     assert job.tune(budget_s=2, verbose=False).change["batch_size"] == 3
 
 
+def test_loader_settings_are_then_tried_on_what_fits(tmp_path, monkeypatch):
+    with_modelled_speeds(monkeypatch)
+    monkeypatch.setattr("gpu_callbacks.tuning.candidates.Candidates.by_the_model", lambda *_: {"num_workers": 2})
+    tuning = tunable("loop", tmp_path, Limited(4)).tune(**QUICKLY)
+    assert (tuning.loader.batch_size, tuning.speedup) == (4, None) and tuning.loader.num_workers >= 2
+
+
 def test_a_loader_without_a_batch_size_is_told_what_to_do():
     net = Limited(2)
     tuning = tune(lambda batch: net(batch), [torch.zeros(8, 4)] * 4, restore=[net], **QUICKLY)
@@ -473,7 +492,7 @@ def test_a_loader_without_a_batch_size_is_told_what_to_do():
 
 
 def test_a_rescue_is_shown_in_every_form_without_a_speedup(tmp_path):
-    tuning = tunable("loop", tmp_path, Limited(4)).tune(budget_s=30, verbose=False)
+    tuning = tunable("loop", tmp_path, Limited(4)).tune(**QUICKLY)
     assert "×" not in str(tuning) and "fits" in tuning._repr_html_() and tuning.trials.speedup.isna().all()
     assert tuning.plot().axes[0].get_xlabel() == "samples/s"
     assert json.loads(json.dumps(tuning.to_dict()))["speedup"] is None

@@ -32,7 +32,7 @@ class Rescue:
         self.validation_fits: bool | None = None  # None if it was not tried, or failed for another reason
         self.whole_batch_fits_with_checkpointing = False
         self.ran_out_of_time = False
-        self._only_validation_failed = False
+        self._validation_failed = False
         self._probes: dict[str, Result] = {}
 
     @cached_property
@@ -47,11 +47,11 @@ class Rescue:
     def present_settings_run_out(self) -> bool:
         """With the largest sample and in validation, which the first steps of a fit do not show."""
         outcome = self._probe({}, 0.0, self.validation).outcome
-        self._only_validation_failed = outcome.endswith("validation")
+        self._validation_failed = outcome.endswith("validation")
         return outcome.startswith(OUT_OF_MEMORY)
 
     def run(self) -> None:
-        if self._only_validation_failed:
+        if self._validation_failed and self._probe({}, 0.0).outcome == OK:  # it may have come before training
             margins = (one for one in (MEMORY_TO_LEAVE, NARROW_MARGIN) if self._probe({}, one).outcome == OK)
             self.change, self.margin = {}, next(margins, 0.0)
         else:
