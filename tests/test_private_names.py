@@ -122,7 +122,7 @@ ATTRIBUTES = {
     "lightning.fabric.wrappers": "_FabricDataLoader.__iter__ _FabricDataLoader._dataloader",
     "lightning.pytorch.callbacks.batch_size_finder": "BatchSizeFinder._early_exit",
     "lightning.pytorch.callbacks.lr_finder": "LearningRateFinder._early_exit",
-    "lightning.pytorch.loops.evaluation_loop": "_EvaluationLoop._on_before_fetch",
+    "lightning.pytorch.loops.evaluation_loop": "_EvaluationLoop._module_mode _EvaluationLoop._on_before_fetch",
     "lightning.pytorch.loops.fit_loop": "_FitLoop.epoch_loop _FitLoop.run",
     "lightning.pytorch.loops.training_epoch_loop": """_TrainingEpochLoop._batches_that_stepped
         _TrainingEpochLoop._on_before_fetch _TrainingEpochLoop.run _TrainingEpochLoop.val_loop""",

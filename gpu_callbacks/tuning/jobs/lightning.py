@@ -78,6 +78,13 @@ class LightningJob(Job):
             self.loader = _only_loader((self._owner_of("train_dataloader") or self._module).train_dataloader())
             self.data.append(self.loader)
 
+    def forget_a_failed_step(self, has_just_run_out: bool) -> None:
+        """A validation that raises leaves the module in eval mode, in which the next fit would train."""
+        super().forget_a_failed_step(has_just_run_out)
+        modes = getattr(self._trainer.fit_loop.epoch_loop.val_loop, "_module_mode", None)
+        if has_just_run_out and self._trainer.interrupted and not self._module.training and modes and modes.mode:
+            modes.restore(self._module)
+
     def _owner_of(self, hook: str) -> Any:
         is_overridden = self._lightning.utilities.model_helpers.is_overridden
         owners = [owner for owner in (self._datamodule, self._module) if owner is not None]
