@@ -122,7 +122,7 @@ ATTRIBUTES = {
     "lightning.fabric.wrappers": "_FabricDataLoader.__iter__ _FabricDataLoader._dataloader",
     "lightning.pytorch.callbacks.batch_size_finder": "BatchSizeFinder._early_exit",
     "lightning.pytorch.callbacks.lr_finder": "LearningRateFinder._early_exit",
-    "lightning.pytorch.loops.evaluation_loop": "_EvaluationLoop._on_before_fetch",
+    "lightning.pytorch.loops.evaluation_loop": "_EvaluationLoop._module_mode _EvaluationLoop._on_before_fetch",
     "lightning.pytorch.loops.fit_loop": "_FitLoop.epoch_loop _FitLoop.run",
     "lightning.pytorch.loops.training_epoch_loop": """_TrainingEpochLoop._batches_that_stepped
         _TrainingEpochLoop._on_before_fetch _TrainingEpochLoop.run _TrainingEpochLoop.val_loop""",
@@ -130,7 +130,9 @@ ATTRIBUTES = {
     "lightning.pytorch.strategies.strategy": "Strategy.batch_to_device",
     "lightning.pytorch.trainer.trainer": "Trainer.__init__.accelerator Trainer.fit Trainer.fit_loop",
     "lightning.pytorch.utilities.combined_loader": "CombinedLoader",
+    "transformers.modeling_utils": "PreTrainedModel._set_gradient_checkpointing",
     "transformers.trainer": """Trainer._evaluate Trainer._memory_tracker Trainer._train_batch_size
+        Trainer._eval_dataloaders
         Trainer.get_batch_samples Trainer.prediction_step Trainer.train Trainer.training_step""",
     "transformers.trainer_callback": "CallbackHandler.train_dataloader TrainerCallback",
     "transformers.trainer_utils": "TrainerMemoryTracker.skip_memory_metrics",
