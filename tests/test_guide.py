@@ -1,5 +1,6 @@
 """The output that the guide shows is what we say today of fits that were recorded on the simulator."""
 
+import contextlib
 import re
 import time
 
@@ -61,6 +62,23 @@ def test_the_guide_on_outputs_that_are_kept(replayed):
     report = replayed(job, memory_mb=2048).report
     assert report.verdict == "memory.oom"
     assert_the_guide_shows(str(report))
+
+
+def test_the_guide_on_a_batch_that_is_too_large(replayed):
+    def job():
+        import torchvision
+
+        net, diag = torchvision.models.resnet50().cuda(), GPUDiag()
+        optimizer = torch.optim.AdamW(net.parameters())
+        for size in (512, 32):
+            with contextlib.suppress(torch.OutOfMemoryError), diag:
+                for x in DataLoader(Photos(), size):
+                    net(nn.functional.interpolate(x.cuda(), 224)).sum().backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+    for report in replayed(job).reports:
+        assert_the_guide_shows(str(report))
 
 
 def test_the_guide_on_a_run_that_got_slower(replayed, tmp_path, capsys):

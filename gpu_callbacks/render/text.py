@@ -218,6 +218,9 @@ def _bars(report: Diagnosis) -> list[str]:
         return [time] if time else []
     card_mib = report.mem_total_mib or sum(mib for _, mib in holders)
     held = "   ".join(f"{name} {_bar(100 * mib / card_mib)} {memory(mib)}" for name, mib in holders)
+    if report.mem_total_mib and report.memory["outside"] is not None:
+        taken_mib = sum(report.memory[name] or 0 for name in ("peak", "outside", "other_processes"))
+        held += f"   free {memory(max(0, report.mem_total_mib - taken_mib))}"
     return [f"time    {time}", f"memory  {held}", f"        {room_for_batches(report)}"]
 
 

@@ -55,7 +55,10 @@ def smaller_batches(
     advice = f"Try {setting}, with {keep} to keep the effective batch"
     if most < 1:
         return [f"{advice}. Even that may not fit: then use shorter inputs"], {}
-    return [advice + (f". It needs up to {memory(step.demand(size).peak_mib(smaller))}" if step else "")], change
+    if not step:
+        return [advice], change
+    needs = memory(step.demand(size).peak_mib(smaller))
+    return [advice, f"That needs up to {needs}. Once it runs, the report gives the largest batch that fits"], change
 
 
 def _nearest_divisor(size: int, most: int) -> int:
