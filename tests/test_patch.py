@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from gpu_callbacks.record.patch import Patch
+from gpu_callbacks.model.patch import Patch
 
 
 class Counter:

@@ -10,7 +10,7 @@ from types import FrameType
 from gpu_callbacks.model.containment import log
 
 _LOOP_HELPERS = (
-    *("gpu_callbacks.adapters", "torch.", "tqdm", "contextlib"),
+    *("gpu_callbacks.adapters", "gpu_callbacks.model.patch", "torch.", "tqdm", "contextlib"),
     *("accelerate.", "lightning.fabric.", "lightning_fabric."),
 )
 

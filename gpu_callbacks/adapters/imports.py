@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from gpu_callbacks.record.patch import Patch
+from gpu_callbacks.model.patch import Patch
 
 
 class ImportWatch:

@@ -16,10 +16,10 @@ from tqdm import tqdm
 
 from gpu_callbacks.adapters.tracked import Tracked
 from gpu_callbacks.analysis.causes.workers import DEFAULT_PREFETCH
+from gpu_callbacks.model.patch import Patch
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
 from gpu_callbacks.record.data.objects import describe_loader, loaders_in
 from gpu_callbacks.record.data.reachable import is_a
-from gpu_callbacks.record.patch import Patch
 from gpu_callbacks.tuning.state.iterators import give_new_iterators, kept_iterators
 from gpu_callbacks.tuning.watchdog import Hung, Watchdog
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpu_callbacks.adapters.base import STEPS, Adapter, guarded
 from gpu_callbacks.adapters.callers import callers, module_of
-from gpu_callbacks.record.patch import Patch
+from gpu_callbacks.model.patch import Patch
 
 if TYPE_CHECKING:
     from gpu_callbacks.live.monitor import Monitor

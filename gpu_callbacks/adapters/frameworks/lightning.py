@@ -11,7 +11,7 @@ from typing import Any
 from gpu_callbacks.adapters.base import LOG_AT_MOST_EVERY_S, STEPS, Adapter, guarded
 from gpu_callbacks.adapters.callers import callers, module_of
 from gpu_callbacks.model.errors import CPUFallbackError
-from gpu_callbacks.record.patch import Patch
+from gpu_callbacks.model.patch import Patch
 
 LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 LENT_BY_TRAINER = ("log", "log_dict")  # methods of the model that a Trainer puts on each callback

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from gpu_callbacks.adapters.imports import ImportWatch
 from gpu_callbacks.adapters.uncompiled import COMPILER, compiler_is_imported, hide_from_compiler, without_compiler
 from gpu_callbacks.model.containment import contained
-from gpu_callbacks.record.patch import Patch
+from gpu_callbacks.model.patch import Patch
 
 if TYPE_CHECKING:
     from gpu_callbacks.adapters.loops.adapter import LoopAdapter

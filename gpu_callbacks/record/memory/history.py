@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
+from gpu_callbacks.model.patch import Patch
 from gpu_callbacks.record.memory.blocks import Block
-from gpu_callbacks.record.patch import Patch
 
 EVENTS_OF_A_BLOCK = 3  # it is allocated, its free is asked for, and that is done
 

@@ -22,6 +22,7 @@ _PASS_THROUGH = ("gpu_callbacks.", "torch._dynamo.eval_frame.", "torch._compile.
 # These never run a part of the user's training, so whatever they call is our own work. An adapter's other functions
 # may be wrappers, which pass the user's call on.
 _OWN_WORK = ("gpu_callbacks.live.", "gpu_callbacks.record.", "gpu_callbacks.adapters.base.")
+_WRAPPERS = ("gpu_callbacks.adapters.", "gpu_callbacks.model.patch.")
 _CALLS_THAT_PASS_ON = ("call", "iter", "next")
 
 
@@ -95,8 +96,8 @@ class StackReader:
     def _own_work(self, frames: list[Frame]) -> str | None:
         """The function of ours that this stack works for, if any. No line of the user's is to blame for that time."""
         names = [self._function(code, scope).name for code, _, scope in frames]
-        ends_in_an_adapter = names and names[0].startswith("gpu_callbacks.adapters.")
-        if ends_in_an_adapter and self._running(*frames[0]) not in _CALLS_THAT_PASS_ON:
+        ends_in_a_wrapper = names and names[0].startswith(_WRAPPERS)
+        if ends_in_a_wrapper and self._running(*frames[0]) not in _CALLS_THAT_PASS_ON:
             return names[0]
         return next((name for name in names if name.startswith(_OWN_WORK)), None)
 

@@ -14,9 +14,9 @@ import torch
 from gpu_callbacks.analysis.advice.frameworks import FASTAI, PLAIN
 from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.packages import package_of
+from gpu_callbacks.model.patch import Patch
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
 from gpu_callbacks.record.data.objects import describe_loader, device_of
-from gpu_callbacks.record.patch import Patch
 from gpu_callbacks.tuning.checkpointing import set_checkpointing
 from gpu_callbacks.tuning.feed import Feed, TrialOver
 from gpu_callbacks.tuning.hazards import DISTRIBUTED

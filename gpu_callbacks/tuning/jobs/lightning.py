@@ -14,8 +14,8 @@ import torch
 
 from gpu_callbacks.analysis.advice.frameworks import LIGHTNING
 from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.patch import Patch
 from gpu_callbacks.model.tuning import Change
-from gpu_callbacks.record.patch import Patch
 from gpu_callbacks.tuning.checkpointing import set_checkpointing
 from gpu_callbacks.tuning.feed import Feed, TrialOver
 from gpu_callbacks.tuning.hazards import DISTRIBUTED

@@ -10,8 +10,8 @@ import torch
 
 from gpu_callbacks.analysis.advice.frameworks import transformers_at
 from gpu_callbacks.model.errors import InputError
+from gpu_callbacks.model.patch import Patch
 from gpu_callbacks.model.tuning import LOADER_SETTINGS, Change
-from gpu_callbacks.record.patch import Patch
 from gpu_callbacks.tuning.checkpointing import set_checkpointing
 from gpu_callbacks.tuning.feed import Feed
 from gpu_callbacks.tuning.hazards import DISTRIBUTED

@@ -28,7 +28,7 @@ from typing import Any
 
 from torch.jit._script import RecursiveScriptModule, ScriptModule
 
-from gpu_callbacks.record.patch import Patch
+from gpu_callbacks.model.patch import Patch
 
 # These write logs, or caches that hold nothing of a trial and would break if some of their files were removed.
 _LEFT_ALONE = (
