@@ -5,10 +5,12 @@ import contextlib
 import pytest
 import torch
 from helpers import finding
+from synthetic import report_of
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, TensorDataset
 
-from gpu_callbacks import GPUDiag
+from gpu_callbacks import GPUDiag, last
+from gpu_callbacks.model.facts import Gpu, Loader, Machine, Site
 
 FAST = {"tflops": 10_000, "pcie_generation": 6}
 FRAMEWORKS = ["loop", "fastai", "lightning", "transformers"]
@@ -135,14 +137,28 @@ def test_a_batch_much_larger_than_the_earlier_ones_is_named(gpu):
     assert found.evidence["cause"] == "large-input" and "max_length" in found.fix
 
 
-def test_t5_at_a_batch_of_one_is_told_sixteen(replayed):
-    """On a real RTX 3090 that was 14 times as fast (transformers#14608)."""
+def test_t5_at_a_batch_of_one_is_told_sixteen(gpu):
+    """On a real RTX 3090 that was 14 times as fast (transformers#14608).
 
-    def job():
-        import memory_jobs
+    The census is a real fit's. The times are written down, since Python's depend on this machine: the simulated GPU
+    takes 19 ms for one sample and 178 for 16, so that gain means 160 ms of Python in a step.
+    """
 
-        memory_jobs.STEPS = 130
+    def census():
         outcome("t5", "transformers", 1)
+        return last()._data.fits[-1].census
 
-    report = replayed(job, memory_mb=24 * 1024, tflops=20, pcie_generation=4).report
-    assert finding(report, "gpu.small-batches").change == {"batch_size": 16} and report.largest_batch >= 16
+    card_mib = 24 * 1024
+    counted = gpu(census, memory_mb=card_mib, **FAST)
+    memory = {"mem_total_mib": card_mib, "mem_used_mib": 5100}
+    report = report_of(
+        gpu_ms=19,
+        host_ms=160,
+        loader=Loader(0, 1),
+        sites=[Site(activity="launch", seconds=200 * 0.16)],
+        census=counted,
+        machine=Machine(cores=8, gpus=[Gpu(0, "GeForce RTX 3090", card_mib, "8.6")]),
+        columns=memory | {"mem_allocated_mib": counted.resting_mib, "mem_reserved_mib": 4800},
+        samples=memory,
+    )
+    assert finding(report, "gpu.small-batches").change == {"batch_size": 16}

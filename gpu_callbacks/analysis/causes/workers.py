@@ -41,14 +41,9 @@ def best_workers(fit: Evidence, stages: tuple[str, ...], other_fixes: Fix) -> Wo
     settings = [_setting(fit, stages, count) for count in counts]
     if not settings:
         return None
-    enough = max(_fewest(settings, fit.workload), _fewest(settings, fit.workload.after(other_fixes)))
-    # In short epochs, fewer workers may still be sure to gain where that many would take too long to start.
-    return next((one for one in settings[enough::-1] if _gains_despite_a_slow_start(fit, one)), None)
-
-
-def _gains_despite_a_slow_start(fit: Evidence, setting: WorkerSetting) -> bool:
-    slower_start = fixes.sooner_by(-(START_MARGIN - 1) * setting.start_s)
-    return fit.workload.speedup(setting.fix, slower_start) >= SMALLEST_GAIN
+    best = settings[max(_fewest(settings, fit.workload), _fewest(settings, fit.workload.after(other_fixes)))]
+    slower_start = fixes.sooner_by(-(START_MARGIN - 1) * best.start_s)
+    return best if fit.workload.speedup(best.fix, slower_start) >= SMALLEST_GAIN else None
 
 
 def obstacle(fit: Evidence, stage: str) -> str | None:
