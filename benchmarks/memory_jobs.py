@@ -225,6 +225,7 @@ def in_transformers(job, model, loader, optimizer, diag, folder):
         report_to=[],
         remove_unused_columns=False,
         dataloader_pin_memory=False,
+        train_sampling_strategy="sequential",  # so that every batch size meets the same lengths
     )
     data = {"train_dataset": loader.dataset, "data_collator": loader.dataset.collate}
     transformers.Trainer(model, settings, optimizers=(optimizer, None), callbacks=[diag], **data).train()

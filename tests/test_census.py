@@ -106,6 +106,20 @@ def test_the_largest_batch_fits_and_a_third_more_does_not(gpu, framework):
     assert gpu(lambda: fit(report.largest_batch * 4 // 3 + 1), **card) is None
 
 
+def test_the_largest_batch_leaves_room_for_a_large_gradient(gpu):
+    """VGG's largest is 392 MiB. It lands in the segments that activations have freed, and splits them."""
+
+    def fit(size):
+        import memory_jobs
+
+        memory_jobs.train(memory_jobs.Job("vgg", "loop", size, 0, "sgd"), diag := GPUDiag(verbose=False))
+        return diag.report.largest_batch
+
+    card = {"memory_mb": 8192, **FAST}
+    largest_batch = gpu(lambda: fit(8), **card)
+    assert largest_batch > 90 and gpu(lambda: fit(largest_batch), **card)
+
+
 def test_longer_inputs_after_the_census_lower_the_largest_batch(gpu):
     def job(lengths):
         net = layers()

@@ -144,6 +144,7 @@ class Census:
     moments: list[tuple[float, float]] = field(default_factory=list)  # MiB that are fixed, and that grow with the batch
     allocations: int = 0  # in one step; nearly each is the output of a kernel
     largest_block_mib: float = 0.0  # of those that grow
+    largest_fixed_block_mib: float = 0.0  # of the others, such as a large layer's gradient
     leftovers_mib: float = 0.0  # tensors that outlive a step, and are not among the `Holders`
     resting_mib: float = 0.0  # the most that was allocated between these steps
     inputs_vary: bool = False  # in size, among these steps

@@ -30,6 +30,7 @@ class Demand:
 
     moments: tuple[tuple[float, float], ...]
     largest_block_mib: float = 0.0  # for each sample
+    largest_fixed_block_mib: float = 0.0
 
     def peak_mib(self, batch_size: float) -> float:
         return max(fixed + batch_size * each for fixed, each in self.moments)
@@ -43,6 +44,7 @@ class Demand:
 
     def largest_batch(self, room_mib: float) -> int:
         """0 if none fits."""
+        room_mib -= self.largest_fixed_block_mib  # it too needs a free segment in one piece
         spare_mib = SPARE_BLOCKS * self.largest_block_mib
         needs = [(fixed * (1 + FRAGMENTATION), each * (1 + FRAGMENTATION) + spare_mib) for fixed, each in self.moments]
         if any(fixed + each > room_mib for fixed, each in needs):
@@ -70,7 +72,7 @@ def measured_demand(fit: Timeline) -> Demand | None:
     since_mib = max(0.0, resting_mib - census.resting_mib)
     each = census.longest_inputs / size
     moments = tuple((fixed + since_mib, growing * each) for fixed, growing in census.moments)
-    return Demand(moments, census.largest_block_mib * each)
+    return Demand(moments, census.largest_block_mib * each, census.largest_fixed_block_mib)
 
 
 def largest_batch(fit: Timeline) -> int | None:

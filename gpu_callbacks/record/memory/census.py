@@ -172,9 +172,8 @@ class CensusTaker:
                 (round(readings[0].allocated + fixed / MIB, 2), round(grows / MIB, 3)) for fixed, grows in moments
             ],
             allocations=min(map(len, steps)),
-            largest_block_mib=round(
-                max((one.bytes for step in steps for one in step if one.grows), default=0) / MIB, 3
-            ),
+            largest_block_mib=_largest_mib(one for step in steps for one in step if one.grows),
+            largest_fixed_block_mib=_largest_mib(one for step in steps for one in step if not one.grows),
             leftovers_mib=round(max(0.0, readings[-1].allocated - known_mib), 1),
             resting_mib=round(max(reading.allocated for reading in readings), 1),
             inputs_vary=len(set(growing_mib)) > 1,
@@ -210,6 +209,10 @@ class CensusTaker:
     def close(self) -> None:
         self.stop()
         self.optimizers = None
+
+
+def _largest_mib(blocks: Iterable[Block]) -> float:
+    return round(max((block.bytes for block in blocks), default=0) / MIB, 3)
 
 
 def _sizes_of(weight: torch.Tensor) -> Weight:
