@@ -43,7 +43,8 @@ def wide_layers(width, count):
 @pytest.mark.parametrize(("model", "size"), [("resnet18", 1024), ("llama", 128)])
 def test_a_batch_ten_times_too_large_gets_one_that_fits(gpu, framework, model, size):
     card = {"memory_mb": 4096, **FAST}
-    found = finding(gpu(lambda: outcome(model, framework, size), **card), "memory.oom")
+    found = finding(report := gpu(lambda: outcome(model, framework, size), **card), "memory.oom")
+    assert "fastest settings that fit: gpu_callbacks.tune(" in str(report) and "allow=" not in str(report)
     smaller = found.change["batch_size"]
     assert found.evidence["cause"] == "batch" and size % smaller == 0
     assert f"{size if framework == 'fastai' else size // smaller}" in found.fix

@@ -21,6 +21,7 @@ MOST_IDLE_LINES = 5  # the page and to_dict() have more
 SMALLEST_SHOWN_GAIN = 1.05  # outside the plan, less is within the error of a prediction
 UNEXPLAINED_SHARE = 0.2  # of the fit
 SMALLEST_MEMORY_SHARE = 0.05  # of the peak: smaller parts would make the line long, and are in `Report.memory`
+SMALLEST_BAR_SHARE = 0.01  # of the card: if no holder has more, the bars would all look alike
 MEMORY_WORDS = {
     "activations": "activations",
     "optimizer": "optimiser",
@@ -201,6 +202,9 @@ def tune_hint(report: Diagnosis) -> str | None:
     arguments = framework_of(Fit(source=report.source)).tune_arguments
     if not (settings and arguments) or report.ranks > 1:
         return None
+    if report.verdict == "memory.oom":
+        has_rescue = report.findings[0].change
+        return f"To find the fastest settings that fit: gpu_callbacks.tune({arguments})" if has_rescue else None
     if allow := sorted({PERMISSIONS[name] for name in settings if name in PERMISSIONS}):
         arguments += f", allow={allow}"
     return f"To measure the best settings on this machine: gpu_callbacks.tune({arguments})"
@@ -217,6 +221,8 @@ def _bars(report: Diagnosis) -> list[str]:
     if not (holders := memory_shares(report.memory)):
         return [time] if time else []
     card_mib = report.mem_total_mib or sum(mib for _, mib in holders)
+    if holders[0][1] < SMALLEST_BAR_SHARE * card_mib:
+        return [f"time    {time}", f"memory  {room_for_batches(report)}"]
     held = "   ".join(f"{name} {_bar(100 * mib / card_mib)} {memory(mib)}" for name, mib in holders)
     if report.mem_total_mib and report.memory["outside"] is not None:
         taken_mib = sum(report.memory[name] or 0 for name in ("peak", "outside", "other_processes"))

@@ -58,7 +58,7 @@ def smaller_batches(
     if not step:
         return [advice], change
     needs = memory(step.demand(size).peak_mib(smaller))
-    return [advice, f"With inputs of this size, that needs up to {needs}. The next report says what more fits"], change
+    return [advice, f"With inputs of this size, that needs up to {needs}"], change
 
 
 def _nearest_divisor(size: int, most: int) -> int:
