@@ -211,6 +211,19 @@ def test_it_adds_no_wait_no_kernel_no_memory_and_no_output(gpu):
     assert gpu(lambda: job(True), **FAST) == alone and gpu.output == said
 
 
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW])
+def test_it_reads_nothing_more_after_its_steps(gpu, optimizer):
+    def job():
+        from gpu_callbacks.record.memory import census
+
+        read, readings, net = census.allocator_mib, [], layers()
+        census.allocator_mib = lambda device: readings.append(device) or read(device)
+        return report_of(net, steps=40, optimizer=optimizer(net.parameters())).largest_batch, len(readings)
+
+    largest_batch, readings = gpu(job, **FAST)
+    assert largest_batch and readings <= 6
+
+
 def test_a_compiled_model_is_not_compiled_again(gpu):
     def job():
         graphs = []

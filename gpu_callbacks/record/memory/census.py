@@ -115,7 +115,7 @@ class CensusTaker:
             self._give_up("the weights are sharded or packed")
             return
         self._fit.holders = trainee.holders()
-        self._awaits_state = bool(trainee.optimizers) and not trainee.has_state
+        self._awaits_state = trainee.lacks_its_state
         if self._fit.light:
             self._give_up("a light fit counts no allocations")
         elif self._steps > 1:

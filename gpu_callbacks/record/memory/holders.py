@@ -28,8 +28,10 @@ class Trainee:
         return all(_is_plain(one) and not torch.nn.parameter.is_lazy(one) for one in self._all)
 
     @property
-    def has_state(self) -> bool:
-        return any(any(one.state.values()) for one in self.optimizers)
+    def lacks_its_state(self) -> bool:
+        """Plain SGD never has any."""
+        has_state = any(any(one.state.values()) for one in self.optimizers)
+        return not has_state and any(_name_of(one) != "SGD" for one in self.optimizers)
 
     def holders(self) -> Holders:
         state = (tensor for one in self.optimizers for tensor in _tensors_in(list(one.state.values())))
