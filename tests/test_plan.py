@@ -9,6 +9,7 @@ from helpers import finding, ids, problems, unchecked
 from synthetic import report_of, steady_run
 
 from gpu_callbacks.analysis.rule import RULES
+from gpu_callbacks.analysis.sources import evidence_of
 from gpu_callbacks.model.facts import Census, Failure, Line, Loader, Machine, Site
 from gpu_callbacks.render.report import report_on
 
@@ -168,6 +169,13 @@ def test_the_time_to_start_each_kernel_does_not_grow_with_the_batch():
     few, many = advised(100), advised(5000)  # 5,000 kernels take half of the GPU's 20 ms
     assert (few.change, many.change) == ({"batch_size": 256}, {"batch_size": 512})
     assert many.speedup == pytest.approx(16 * 100 / (10 + 16 * 10), rel=0.1)
+
+
+def test_a_synchronize_is_a_wait_even_where_the_probe_missed_that_it_blocks():
+    below = ["torch.cuda.streams.Event.synchronize"]
+    run = steady_run(sites=[Site(below=below, call=".synchronize", gpu_busy=True, blocked_pct=20, seconds=4.0)])
+    train = evidence_of(run, run.fits[0]).workload.train
+    assert train.host_s < train.gpu_s / 2
 
 
 def test_a_gpu_time_too_short_to_see_is_not_called_zero():

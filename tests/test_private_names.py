@@ -44,6 +44,7 @@ FRAMES = {
     "torch.autograd.profiler": "record_function.__enter__",
     "torch.cuda": "synchronize",
     "torch.cuda.memory": "empty_cache",
+    "torch.cuda.streams": "Event.synchronize Stream.synchronize",
     "torch.distributed.checkpoint.state_dict_saver": "save",
     "torch.functional": "_unique_impl stft",
     "torch.fx.traceback": "format_stack",

@@ -18,9 +18,7 @@ SHARED_CORE_YIELD = 0.85  # the useful share of the cores' time when the trainin
 # Chosen on the jobs of `benchmarks/memory.py`, with PyTorch's own allocator on the simulated GPU.
 # Blocks never fill the allocator's segments exactly, so beyond the peak of allocated memory there must be room for
 FRAGMENTATION = 0.04  # this share of that peak
-SPARE_BLOCKS = (
-    1.5  # and this many of the largest block that grows with the batch, which needs a free segment in one piece
-)
+SPARE_BLOCKS = 1.5  # and this many of the largest block that grows with the batch, as it needs one free piece
 
 # In real traces from V100, A100 and RTX 2080 Ti cards, the shortest kernels take 1 to 3 µs.
 SHORTEST_KERNEL_S = 2e-6  # what a kernel takes however little it computes

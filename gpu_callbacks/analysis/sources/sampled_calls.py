@@ -31,6 +31,7 @@ _ASLEEP = ("selectors.", "threading.", "queue.", ".poll", "._poll", ".wait")
 _COLLECTIVES = ("torch.distributed.", "torch.nn.parallel.")
 _MOVING = ("fastai.torch_core.to_device", ".move_data_to_device", ".batch_to", ".send_to_device")
 _READS_BACK = (".item", ".cpu", ".synchronize", "torch._C._cuda_synchronize")
+_ONLY_WAIT = ("torch.cuda.synchronize", "torch.cuda.streams.Event.synchronize", "torch.cuda.streams.Stream.synchronize")
 _COPIES = (".to", ".cuda", ".to(non_blocking)", ".cuda(non_blocking)")
 
 
@@ -133,6 +134,8 @@ class SampledCalls:
 
     def _seen_waiting(self, site: Site) -> bool:
         """A wait blocks while the GPU is busy, and only then. Work on the CPU takes as long either way."""
+        if site.below and site.below[-1] in _ONLY_WAIT:  # with no core free, a probe may miss that they block
+            return True
         if site.below and (site.below[-1].startswith(NEVER_WAITS) or not _may_touch_tensors(site)):
             return False
         if not site.below and not is_operation(site):

@@ -50,6 +50,9 @@ class CensusTaker:
         self._census: Census | None = None
         self._counted = (0.0, 0.0)  # in the heaviest counted step: all that it freed, and the growing part of that
 
+    def leave_out(self) -> None:
+        self._most_trainable_pct = inf
+
     def pass_began(self, stage: str, model: Any, trainable_pct: float) -> None:
         """It starts again when more layers train. With fewer, the fit's heaviest steps have been counted already."""
         self._latest = None
