@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from helpers import end_loader_workers
 from keep_recordings import RECORDINGS, copy_run
 
 TESTS = Path(__file__).parent
@@ -61,6 +62,7 @@ def pytest_runtest_protocol():
     try:
         return (yield)
     finally:
+        end_loader_workers()
         gc.collect()
         gc.freeze()  # otherwise each full collection walks every framework that was imported, for half a second
 

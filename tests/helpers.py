@@ -1,3 +1,4 @@
+import multiprocessing
 import sys
 from pathlib import Path
 
@@ -23,6 +24,14 @@ def forget_imports(*packages):
     """For a forked job, so that the next import of these runs as in a new interpreter."""
     for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
         del sys.modules[name]
+
+
+def end_loader_workers():
+    """A loader that the garbage collector finds has lost its queues, and waits 5 s for each worker that is left."""
+    for child in multiprocessing.active_children():
+        if child.daemon:
+            child.terminate()
+            child.join()
 
 
 def finding(report, name):

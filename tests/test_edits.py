@@ -7,19 +7,22 @@ import sys
 import textwrap
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from fits import needs
+from helpers import end_loader_workers
 from synthetic import report_of, steady_run
 
 import gpu_callbacks
 from gpu_callbacks.analysis.advice.edits.lines import rewritten, unified_diff
 from gpu_callbacks.analysis.advice.edits.wording import changes_for, in_own_words
-from gpu_callbacks.analysis.advice.frameworks import BOTH_LOADERS, framework_of
+from gpu_callbacks.analysis.advice.frameworks import BOTH_LOADERS, NO_NAN_FILTER, framework_of
 from gpu_callbacks.analysis.advice.remedies.photos import shrinking
+from gpu_callbacks.analysis.causes.culprits import culprits
 from gpu_callbacks.cli import main
-from gpu_callbacks.model.facts import Fit, Loader, Site
-from gpu_callbacks.model.program import Call, Program, Span
+from gpu_callbacks.model.facts import Fit, Holders, Loader, Site
+from gpu_callbacks.model.program import HUGGING_FACE_PARSERS, Call, Program, Span
 from gpu_callbacks.model.report import Finding
 from gpu_callbacks.readers.load import read
 from gpu_callbacks.record.source import files
@@ -59,6 +62,7 @@ class Project:
             self.names = runpy.run_path(str(self.folder / "train.py"), run_name="__main__")
         finally:
             sys.modules.pop("own_module", None)
+            end_loader_workers()
         gpu_callbacks.last().save(self.folder / "run")
         self.facts = read(self.folder / "run").fits[-1]
         return self
@@ -66,6 +70,11 @@ class Project:
     def finding(self, change, both=False):
         fix = framework_of(self.facts).loader_call(change) + BOTH_LOADERS * both
         return Finding("data.slow", "", "", fix, change=change)
+
+    def general(self, *lines):
+        """A finding with no `change`, of a fit that was as if on a GPU, where the optimiser is not fused."""
+        self.facts.holders = self.facts.holders or Holders(optimizer="AdamW", updates_all_at_once=True)
+        return Finding("loop.sync", "", "", "\n".join(lines))
 
     def told(self, change, both=False):
         return in_own_words(self.finding(change, both), self.facts)
@@ -329,6 +338,54 @@ def test_every_switch_of_checkpointing_is_turned_off(project):
     assert project.names["model"].on and not project.apply(project.finding(off)).names["model"].on
 
 
+def fusing(project):
+    return project.general(framework_of(project.facts).fused_optimizer)
+
+
+def test_the_optimiser_is_fused(project):
+    project.write("optimizer = torch.optim.AdamW(model.parameters(), 0.1)  # as ever\nfit(DataLoader(data))\n").run()
+    assert "in the optimiser" not in in_own_words(fusing(project), project.facts).fix
+    assert project.apply(fusing(project)).names["optimizer"].defaults["fused"]
+    assert "0.1, fused=True)  # as ever" in project.text()
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        "torch.optim.AdamW(model.parameters(), foreach=True)",
+        "torch.optim.AdamW(model.parameters(), **vars(argparse.Namespace(fused=None)))",
+        "(AdamW := lambda weights: None, AdamW(model.parameters()))",
+        "torch.optim.RMSprop(model.parameters())",
+    ],
+)
+def test_an_optimiser_that_may_refuse_it_is_not_fused(project, made):
+    project.write(f"optimizer = {made}\nfit(DataLoader(data))\n").run()
+    assert in_own_words(fusing(project), project.facts).fix == "fused=True in the optimiser"
+
+
+def test_complex_weights_cannot_be_fused():
+    assert not Holders(optimizer="Adam", updates_all_at_once=True, has_complex_weights=True).can_be_fused
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a frame has no class before 3.11")
+def test_a_librarys_transform_is_placed_at_the_line_that_made_it(project):
+    project.write("""
+        from torchvision import datasets, transforms as T
+        steps = T.Compose([
+            T.ToTensor(),
+            T.GaussianBlur(51),
+        ])
+        photos = datasets.FakeData(32, (3, 128, 128), transform=steps)
+        with diag:
+            for x, y in diag.track(DataLoader(photos), model=model):
+                model(x[0, 0, 0, :2]).sum().backward()
+    """).run()
+    in_the_loader = [(site, site.seconds) for site in project.facts.sites if site.phase == "fetch"]
+    unplaced = [(replace(site, file=None, callers=[]), seconds) for site, seconds in in_the_loader]
+    place = culprits(SimpleNamespace(facts=project.facts), unplaced, "loader")[0].location
+    assert place.source == "T.GaussianBlur(51)," and place.library.endswith("GaussianBlur.forward")
+
+
 LIGHTNING = """
     import lightning as L
     class Rows(L.LightningDataModule):
@@ -359,6 +416,57 @@ def test_lightning(project):
     trainer, loader = project.names["trainer"], project.facts.loaders["train"]
     assert (trainer.precision, trainer.accumulate_grad_batches) == ("bf16-mixed", 2)
     assert (loader.batch_size, loader.num_workers) == (2, 1) and "Rows(2)" in project.text()
+
+
+@needs("lightning")
+@pytest.mark.parametrize("clipping", ["", "gradient_clip_val=1, "])
+def test_lightning_fuses_only_without_clipping(project, clipping):
+    project.write(LIGHTNING.replace("SGD", "Adam").replace("max_epochs", f"{clipping}max_epochs")).run()
+    assert bool(in_own_words(fusing(project), project.facts).edits) != bool(clipping)
+
+
+@needs("lightning")
+@pytest.mark.parametrize("is_run_by_it", [True, False])
+def test_lightning_clis_flags_are_named(project, is_run_by_it):
+    made = """\
+    from lightning.pytorch.cli import LightningCLI
+    class Rows(L.LightningDataModule):
+        def __init__(self, batch_size: int = 4, workers: int = 0):
+            super().__init__()
+            self.save_hyperparameters()
+        def train_dataloader(self):
+            return DataLoader(data, batch_size=self.hparams.batch_size, num_workers=self.hparams.workers)
+    Net.net = model
+    Net.configure_optimizers = lambda self: torch.optim.SGD(model.parameters(), 0.1)
+    quiet = dict(logger=False, enable_checkpointing=False, accelerator="cpu", max_epochs=1, callbacks=[diag])
+    cli = LightningCLI(Net, Rows, trainer_defaults=quiet, save_config_callback=None, run=%s)
+"""
+    after = "" if is_run_by_it else "    cli.trainer.fit(cli.model, cli.datamodule)\n"
+    command = ["fit"] * is_run_by_it
+    project.write(LIGHTNING.partition("    net, diag")[0] + made % is_run_by_it + after).run(*command)
+    fixes = [project.told(one).fix for one in ({"precision": "bf16-mixed"}, {"batch_size": 2}, {"num_workers": 1})]
+    project.run(*command, *(word for fix in fixes for word in fix.removeprefix("Run it with ").split()))
+    trainer, loader = project.names["cli"].trainer, project.facts.loaders["train"]
+    assert (trainer.precision, trainer.accumulate_grad_batches) == ("bf16-mixed", 2)
+    assert (loader.batch_size, loader.num_workers) == (2, 1)
+
+
+@needs("fastai")
+@pytest.mark.parametrize("maker", ["Learner", "own_learner"])
+def test_fastais_norms_are_frozen_in_its_own_call(project, maker):
+    project.write(f"""
+        from fastai.basics import DataLoaders, Learner
+        own_learner = lambda dls, net, loss_func: globals()["Learner"](dls, net, loss_func)
+        dls = DataLoaders.from_dsets(data, held_out, bs=4, num_workers=0).cpu()
+        learn = {maker}(dls, model, loss_func=lambda out, y: out.sum())
+        learn.fit(1, cbs=diag)
+    """).run()
+    finding = project.general(framework_of(project.facts).freeze_norms, "Check the accuracy")
+    if maker == "Learner":
+        assert in_own_words(finding, project.facts).fix.endswith("out.sum(), train_bn=False)\nCheck the accuracy")
+        assert not project.apply(finding).names["learn"].train_bn
+    else:
+        assert in_own_words(finding, project.facts).fix == finding.fix
 
 
 @needs("fastai")
@@ -435,8 +543,30 @@ def test_a_trainers_arguments(project):
 
 
 @needs("transformers")
-def test_a_trainer_that_takes_its_settings_from_flags(project):
-    parsed = "arguments, = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()\n    trainer ="
+def test_a_trainers_waits_are_ended_and_its_optimiser_is_fused(project):
+    project.write(TEXTS + TRAINER.replace("seed=1", 'optim="adamw_torch"')).run()
+    waits = project.general("Turn it off", NO_NAN_FILTER, "So also:", framework_of(project.facts).unblocked_copy)
+    assert in_own_words(waits, project.facts).fix.startswith("Turn it off\nSo also:\ntrain.py:")
+    trainer = project.apply(waits, fusing(project)).names["trainer"]
+    assert not trainer.args.logging_nan_inf_filter and trainer.accelerator.non_blocking
+    assert trainer.optimizer.defaults["fused"]
+
+
+@needs("transformers")
+def test_an_accelerator_config_of_the_users_is_kept(project):
+    project.write(TEXTS + TRAINER.replace("seed=1", 'accelerator_config={"even_batches": True}')).run()
+    unblocked = framework_of(project.facts).unblocked_copy
+    told = in_own_words(project.general(NO_NAN_FILTER, unblocked), project.facts)
+    assert told.fix.endswith(f"logging_nan_inf_filter=False,\n{unblocked}")
+
+
+@needs("transformers")
+@pytest.mark.parametrize("method", HUGGING_FACE_PARSERS)
+def test_a_trainer_that_takes_its_settings_from_flags(project, method):
+    parsed = f"""parser = HfArgumentParser(TrainingArguments)
+    parser.parse_args_and_config = parser.parse_args_into_dataclasses  # as in TRL's
+    arguments, = parser.{method}()
+    trainer ="""
     flags = ["--output_dir=out", "--use_cpu", "--max_steps=2", "--save_strategy=no", "--report_to=none"]
     project.write(TEXTS + re.sub(r"(?s)arguments = .*trainer =", parsed, TRAINER)).run(*flags)
     advised = project.told(WORKERS).fix.removeprefix("Run it with ").split()

@@ -854,7 +854,8 @@ def _(paste, files):
 def _(paste, files):
     slow = nn.Linear(3, 2)
     cured = copy.deepcopy(slow)
-    optimizers = {slow: torch.optim.AdamW(slow.parameters(), 0.1), cured: paste(model=cured, lr=0.1).optimizer}
+    assert CODE["grad-scaler", "loop"] == CODE["grad-scaler-or-bf16", "loop"] == ["fused=True in the optimiser"]
+    optimizers = {one: torch.optim.AdamW(one.parameters(), 0.1, fused=one is cured) for one in (slow, cured)}
     reads = []
     for model, optimizer in optimizers.items():
         scaler = torch.amp.GradScaler("cpu")

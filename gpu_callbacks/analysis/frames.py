@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpu_callbacks.analysis.activity import Activity
 from gpu_callbacks.model.facts import Line, Site
-from gpu_callbacks.model.packages import LOADER_MODULES, is_a_frameworks, is_a_transform, package_of
+from gpu_callbacks.model.packages import LOADER_MODULES, is_a_frameworks, package_of, transform_in
 
 # Where Trainer brings an evaluation's outputs to the CPU, and joins them to all the earlier ones.
 JOINS_PREDICTIONS = (".to_cpu_and_numpy",)
@@ -64,7 +64,7 @@ def library_of(site: Site) -> str | None:
     others = [name for name in site.below if not (is_a_frameworks(name) or package_of(name) in _PASSES_CALLS_ON)]
     foreign = [name for name in others if not name.startswith("torch.utils.data.") and "<" not in name]
     if site.library or foreign:
-        return site.library or next(filter(is_a_transform, foreign), foreign[0])
+        return site.library or next(filter(transform_in, foreign), foreign[0])
     return site.below[-1].partition(".<")[0] if site.below else None
 
 

@@ -12,7 +12,7 @@ from gpu_callbacks.model.errors import InputError
 from gpu_callbacks.model.tables import RunData
 from gpu_callbacks.model.units import duration
 from gpu_callbacks.readers.load import read
-from gpu_callbacks.render.patch import Patch, patch_of
+from gpu_callbacks.render.diff import PlanPatch, patch_of
 from gpu_callbacks.render.report import report_on
 from gpu_callbacks.render.text import printable
 
@@ -51,7 +51,7 @@ def _if_not_ended(run: RunData, number: int | None) -> list[str]:
     return [f"This fit has not ended{done}. {text}." + " It may be stuck, or have been killed." * (ago_s > QUIET_S)]
 
 
-def _print_patch(patch: Patch) -> int:
+def _print_patch(patch: PlanPatch) -> int:
     """Only the diff goes to standard output. It exits 1 if that is empty."""
     for note in patch.notes:
         say(f"gpudiag: {printable(note)}", sys.stderr)

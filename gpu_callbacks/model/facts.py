@@ -141,6 +141,11 @@ class Holders:
     updates_all_at_once: bool = False  # with `foreach`, whose scratch is as large as all trainable weights
     allowed_mib: float | None = None  # to PyTorch, where the program has limited it to a fraction of the card
     can_checkpoint: bool = False  # the model has a switch for gradient checkpointing, and that is off
+    has_complex_weights: bool = False
+
+    @property
+    def can_be_fused(self) -> bool:
+        return self.optimizer in ("Adam", "AdamW") and self.updates_all_at_once and not self.has_complex_weights
 
 
 @dataclass

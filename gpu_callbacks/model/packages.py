@@ -60,10 +60,10 @@ def is_a_frameworks(function: str) -> bool:
     return package_of(function) in FRAMEWORKS or function.startswith(_TRAINERS)
 
 
-def is_a_transform(function: str) -> bool:
-    """Whether it is the method that runs one of a library's transforms of samples."""
+def transform_in(function: str) -> str | None:
+    """The name of the class, if this is the method that runs one of a library's transforms of samples."""
     found = _TRANSFORM.fullmatch(function)
-    return bool(found and not _RUNS_OTHER_TRANSFORMS.fullmatch(found[1]))
+    return found[1] if found and not _RUNS_OTHER_TRANSFORMS.fullmatch(found[1]) else None
 
 
 def only_passes_a_call_on(file: str, function: str) -> bool:

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from gpu_callbacks.model.report import Location
+
 # Each setting, by our name for it, with the keywords and flags that usually give it.
 SETTING_NAMES = {
     "batch_size": ("batch_size", "bs", "per_device_train_batch_size", "train_batch_size"),
@@ -22,6 +24,8 @@ SETTING_NAMES = {
     "fp16": ("fp16",),
     "gradient_checkpointing": ("gradient_checkpointing", "use_gradient_checkpointing", "grad_checkpointing"),
     "padding": ("padding", "pad_to_max_length"),
+    "fused": ("fused", "foreach"),  # an optimiser takes only one of them
+    **{name: (name,) for name in ("optim", "train_bn", "logging_nan_inf_filter", "accelerator_config")},
 }
 SETTING_OF = {keyword: setting for setting, keywords in SETTING_NAMES.items() for keyword in keywords}
 # The methods that turn gradient checkpointing on, and the calls that turn it off.
@@ -30,7 +34,8 @@ CHECKPOINTING_OFF = {
     "enable_gradient_checkpointing": "disable_gradient_checkpointing()",
     "set_grad_checkpointing": "set_grad_checkpointing(False)",
 }
-HUGGING_FACE_FLAGS = "parse_args_into_dataclasses"  # this call makes a flag of each of Trainer's settings
+# These calls make a flag of each of Trainer's settings. The second is TRL's.
+HUGGING_FACE_PARSERS = ("parse_args_into_dataclasses", "parse_args_and_config")
 
 
 @dataclass
@@ -47,6 +52,9 @@ class Span:
     above: str | None = None  # the lines next to it, for a patch. "" beyond the file, and None where one was masked
     below: str | None = None
 
+    def location(self, library: str | None = None) -> Location:
+        return Location(self.file, self.line, self.function, (self.before + self.text + self.after).strip(), library)
+
 
 @dataclass
 class Argument:
@@ -61,7 +69,7 @@ class Call:
     """A call that was found to have made one of the fit's objects, or to give one of its settings."""
 
     # loader (PyTorch's), loaders (fastai's), trainer (Lightning's, or TrainingArguments), collating (Hugging Face's
-    # Trainer), learner, checkpointing or tokenizer
+    # Trainer), learner, norms (the learner's own arguments), optimizer, checkpointing, tokenizer or transform
     role: str = ""
     name: str = ""  # of the function
     start: Span = field(default_factory=Span)  # from that name to the end of the call or of its line
@@ -75,7 +83,7 @@ class Call:
 
 @dataclass
 class Flag:
-    """One of argparse's."""
+    """One of argparse's or LightningCLI's."""
 
     name: str = ""  # as in "--workers"
     value: bool | int | str | None = None

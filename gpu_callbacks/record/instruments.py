@@ -203,7 +203,7 @@ class Instruments:
         fit.wall_s, fit.sites = round(self.recording.now(), 4), self.stacks.sites()
         fit.copies, fit.gradients_ms = self.stacks.copies(), self.gradients.usual_ms()
         self._datasets.fill(fit.loaders)
-        fit.program = self._program.facts(self._datasets.image_files())
+        fit.program = self._program.facts(self._datasets.image_files(), fit.sites)
         if "train" in fit.loaders:
             self.timer.other_threads.fill(fit.loaders["train"])
         fit.model.anomaly_mode = self.stacks.saw_anomaly_mode

@@ -11,6 +11,7 @@ from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.packages import KERAS_ARRAYS, is_installed
 
 BOTH_LOADERS = ", for the validation loader too"
+NO_NAN_FILTER = "TrainingArguments(..., logging_nan_inf_filter=False)"
 _PAD_TO_LONGEST = "Pad each batch only to its longest sample: tokenise without padding"
 _PAD_ROWS = (
     "Or, where a sample is a tensor of token ids, call this in it for the ids and their mask:\n"

@@ -7,6 +7,7 @@ import re
 import symtable
 from typing import Literal
 
+SKETCH = "# A sketch: put in your own names"
 Kind = Literal["prose", "code", "edit"]
 _EDIT = re.compile(r"\S.*?:\d+  [-+ ] ")  # the first row of one, as in "train.py:31  - loader = ..."
 _SENTENCE = re.compile(r"[A-Z][a-z]*\b(?![(.])")  # "Nothing is broken" is also Python
@@ -47,11 +48,22 @@ def runnable(fix: str) -> str | None:
 def _stands_alone(code: str) -> bool:
     if not (table := _symbols(code)):
         return False
+    is_only_imports = all(line.startswith(("import ", "from ")) for line in code.split("\n"))
+    return not (is_only_imports or _users_names(table))
+
+
+def _users_names(table: symtable.SymbolTable) -> set[str]:
+    """The globals that the code reads or sets, without what it imports and the functions that it defines."""
     own = {one.get_name() for one in table.get_symbols() if one.is_imported() or one.is_namespace()}
     used, waiting = set(), [table]
     while waiting:
         scope = waiting.pop()
         used |= {one.get_name() for one in scope.get_symbols() if one.is_global()}
         waiting += scope.get_children()
-    is_only_imports = all(line.startswith(("import ", "from ")) for line in code.split("\n"))
-    return not is_only_imports and used <= own | set(vars(builtins))
+    return used - own - set(vars(builtins))
+
+
+def marked_if_a_sketch(code: str) -> str:
+    """So that nobody pastes it as it is. A call with `...` for its other arguments shows that by itself."""
+    table = _symbols(code)
+    return f"{SKETCH}\n{code}" if table and _users_names(table) and "(..., " not in code else code

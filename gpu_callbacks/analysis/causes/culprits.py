@@ -11,6 +11,7 @@ from gpu_callbacks.analysis.advice.remedies import Remedy, Where, remedy_for
 from gpu_callbacks.analysis.calltree import Weighted, grouped, hottest_library, locate, total
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.ledger import Entry, idle_s
+from gpu_callbacks.model.packages import transform_in
 from gpu_callbacks.model.report import Location
 from gpu_callbacks.model.units import millis
 
@@ -43,12 +44,17 @@ def culprits(fit: Evidence, weighted: Weighted, where: Where, named_share: float
     """The largest first, and never none."""
     whole = total(weighted) or 1.0
     groups = grouped(weighted, lambda site: remedy_for(site, where, fit.facts))
-    found = [
-        Culprit(remedy, locate(sites), hottest_library(sites), total(sites) / whole) for remedy, sites in groups.items()
-    ]
+    found = [_culprit(fit, remedy, sites, total(sites) / whole) for remedy, sites in groups.items()]
     named = [one for one in found if one.remedy and one.share >= named_share][:MOST_NAMED]
     unnamed = [one for one in found if not one.remedy and one.share > 0.5]
-    return (unnamed + named) or [Culprit(None, locate(weighted), hottest_library(weighted), 1.0)]
+    return (unnamed + named) or [_culprit(fit, None, weighted, 1.0)]
+
+
+def _culprit(fit: Evidence, remedy: Remedy | None, weighted: Weighted, share: float) -> Culprit:
+    """Where no line of the user's runs a library's transform, its place is the line that made it."""
+    library, calls = hottest_library(weighted), fit.facts.program.calls if fit.facts.program else []
+    made = (one.start for one in calls if one.role == "transform" and one.name == transform_in(library or ""))
+    return Culprit(remedy, locate(weighted) or next((span.location(library) for span in made), None), library, share)
 
 
 def or_else(setting: str, cure: list[str]) -> list[str]:

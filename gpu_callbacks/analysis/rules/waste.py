@@ -87,7 +87,7 @@ def optimizer_does_much_of_the_work(fit: Evidence, gpu_is_the_limit: bool) -> Of
     if not (parts and gpu_is_the_limit):
         return None
     holders, embeddings, share = fit.facts.holders, parts.counted.embedding_share, parts.share("optimizer")
-    can_be_fused = holders and holders.optimizer in ("Adam", "AdamW") and holders.updates_all_at_once
+    can_be_fused = holders and holders.can_be_fused
     if share < LARGE_OPTIMIZER_SHARE and not can_be_fused:  # fusing changes no update, so any gain is worth a note
         return None
     detail = f"Updating the weights takes {millis(1000 * parts.seconds('optimizer'))}, {share:.0%} of a step's work."

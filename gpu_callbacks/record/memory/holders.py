@@ -48,6 +48,7 @@ class Trainee:
             updates_all_at_once=any(map(_updates_all_at_once, self.optimizers)),
             allowed_mib=_allowed_mib(self.device),
             can_checkpoint=bool(calls_for([self.model], CHECKPOINTING)),
+            has_complex_weights=any(weight.is_complex() for weight in trainable),
         )
 
     def _on_the_gpu(self, tensors: Iterable[Any]) -> list[torch.Tensor]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from gpu_callbacks.model.program import HUGGING_FACE_FLAGS, Call
+from gpu_callbacks.model.program import HUGGING_FACE_PARSERS, Call
 from gpu_callbacks.record.data.objects import describe_loader, loaders_in
 from gpu_callbacks.record.data.reachable import fields_of, is_a
 from gpu_callbacks.record.source.calls import after, agrees, described, settings_in
@@ -60,7 +60,7 @@ def _the_one(
         given, is_all = settings_in(node, names, positions)
         left_out = {name: value for name, value in (defaults or {}).items() if is_all and name not in given}
         if agrees(given, live, names) and all(live.get(name, value) == value for name, value in left_out.items()):
-            is_of_use = defaults is not None or given or name_of(node) == HUGGING_FACE_FLAGS
+            is_of_use = defaults is not None or given or name_of(node) in HUGGING_FACE_PARSERS
             takes_more = is_all and defaults is not None
             left.append(Found(node, described(role, node, names, given, takes_more)) if is_of_use else None)
     return left[0] if len(left) == 1 else None
@@ -151,7 +151,7 @@ def hugging_face_calls(trainer: Any, names: Names) -> list[Found | None]:
     candidates = names.makers(lambda value: value is arguments)
     candidates = candidates or [one for call in trainers for one in names.made(_given(call, 1, "args"))]
     if not sys.argv[-1].endswith((".json", ".yaml")):  # the examples read a file of settings instead, if given one
-        candidates = [one for one in candidates if name_of(one) == HUGGING_FACE_FLAGS] or candidates
+        candidates = [one for one in candidates if name_of(one) in HUGGING_FACE_PARSERS] or candidates
     live = {setting: getattr(arguments, name) for setting, (name, _) in _ARGUMENTS.items()}
     defaults = {setting: default for setting, (_, default) in _ARGUMENTS.items()}
 
@@ -176,4 +176,6 @@ def fastai_calls(learn: Any, names: Names) -> list[Found | None]:
     call = described("learner", made[0], names, {})
     if hasattr(type(learn), "to_bf16") and not any("MixedPrecision" in type(one).__name__ for one in learn.cbs):
         call.end = after(made[0])
-    return [Found(made[0], call)]
+    given, is_all = settings_in(made[0], names)
+    is_fastais = str(getattr(names.value(made[0].func), "__module__", "")).startswith("fastai.")
+    return [Found(made[0], call), Found(made[0], described("norms", made[0], names, given, is_all and is_fastais))]

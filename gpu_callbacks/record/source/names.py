@@ -91,7 +91,7 @@ class Names:
                 return self._locals.get((home, node.id), UNKNOWN)
             return self.sources[source_of(node)].get(node.id, UNKNOWN)
         if isinstance(node, ast.Attribute) and (owner := self.value(node.value)) is not UNKNOWN:
-            return (vars(owner) if type(owner) is type else fields_of(owner)).get(node.attr, UNKNOWN)
+            return (vars(owner) if type(owner) in (type, ModuleType) else fields_of(owner)).get(node.attr, UNKNOWN)
         if isinstance(node, ast.Subscript) and is_a(owner := self.value(node.value), dict):
             return dict.get(owner, key, UNKNOWN) if type(key := self.value(node.slice)) is str else UNKNOWN
         return UNKNOWN

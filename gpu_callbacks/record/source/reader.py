@@ -14,13 +14,14 @@ from typing import Any
 import torch
 
 from gpu_callbacks.model.containment import contained
-from gpu_callbacks.model.facts import Fit
+from gpu_callbacks.model.facts import Fit, Site
+from gpu_callbacks.model.packages import transform_in
 from gpu_callbacks.model.program import SETTING_OF, Call, Program
 from gpu_callbacks.model.secrets import masked
 from gpu_callbacks.record.data.image_headers import LONGEST_PATH
 from gpu_callbacks.record.data.reachable import fields_of, is_a
 from gpu_callbacks.record.memory.variables import is_users, locals_of, own_stack
-from gpu_callbacks.record.source import makers, switches
+from gpu_callbacks.record.source import lightning_cli, makers, switches
 from gpu_callbacks.record.source.files import Source, name_of, span_of, users_sources
 from gpu_callbacks.record.source.names import Names
 
@@ -42,11 +43,12 @@ class ProgramReader:
         self._takes_any_length = False
         self._folders: set[Path] = set()
 
-    def facts(self, images: list[str]) -> Program | None:
+    def facts(self, images: list[str], sites: list[Site]) -> Program | None:
         """`images` are the paths of a few of the training images."""
         if not self._sources:
             return None
         program = copy.deepcopy(self._program)
+        program.calls += _transforms_made(sites, [call for source in self._sources for call in source.calls])
         paths = [_whole(program.folder, image) for image in images]
         holding = [one for one in self._folders if paths and all(one in path.parents for path in paths)]
         # The working directory, or one above it, may hold anything else too.
@@ -64,7 +66,7 @@ class ProgramReader:
             if self._sources is None:
                 self._sources = users_sources(frames)
             if self._sources:
-                self._look(stage, loader, model, Names(self._sources, frames), self._trainer_in(stack))
+                self._look(stage, loader, model, Names(self._sources, frames), stack)
 
     def _trainer_in(self, stack: list[FrameType]) -> Any:
         if self._fit.source not in _FRAMEWORKS:
@@ -72,7 +74,8 @@ class ProgramReader:
         owners = (locals_of(frame).get("self") for frame in stack if frame.f_code.co_name in ("fit", "train", "_run"))
         return next((one for one in owners if _FRAMEWORKS[self._fit.source][0] in fields_of(one)), None)
 
-    def _look(self, stage: str, loader: Any, model: Any, names: Names, trainer: Any) -> None:
+    def _look(self, stage: str, loader: Any, model: Any, names: Names, stack: list[FrameType]) -> None:
+        trainer = self._trainer_in(stack)
         program, found = copy.copy(self._program), []  # another thread may be copying the present one
         names.know(model, fields_of(trainer).get("datamodule"))
         if made := makers.loader_call(loader, stage, names, trainer):
@@ -81,7 +84,8 @@ class ProgramReader:
             found.append(made)
         if stage == "train":
             found += filter(None, _FRAMEWORKS[self._fit.source][1](trainer, names) if trainer is not None else ())
-            found += switches.checkpointing(names) + (padded := switches.padding(names))
+            found += switches.checkpointing(names) + switches.optimizers(names, trainer)
+            found += (padded := switches.padding(names))
             is_apart = len(padded) == 1 and switches.keeps_samples_apart(padded[0].node, names)
             self._takes_any_length = is_apart and _classifies_texts(model)
             _note_the_rest(program, names)
@@ -95,10 +99,21 @@ class ProgramReader:
         program.flags = program.flags | {
             key: one for key, one in names.flags.items() if key in used or key in SETTING_OF
         }
+        program.flags |= lightning_cli.flags_of(trainer, names, stack) if self._fit.source == "lightning" else {}
         known_texts = {ast.dump(node) for node, _ in self._calls}
         batching = [call for call in names.calls if name_of(call).endswith(("Trainer", "DataLoader"))]
         program.may_pad_by_batch = self._takes_any_length and all(ast.dump(call) in known_texts for call in batching)
         self._program = program
+
+
+def _transforms_made(sites: list[Site], calls: list[ast.Call]) -> list[Call]:
+    """Of the transforms that were seen to run, those that only one line of the user's makes."""
+    found = []
+    for name in sorted({transform_in(function) or "" for site in sites for function in site.below} - {""}):
+        made = {ast.dump(call): call for call in calls if name_of(call) == name}  # a cell may have run twice
+        if len(made) == 1:
+            found.append(Call("transform", name, span_of(made.popitem()[1])))
+    return found
 
 
 def _note_the_rest(program: Program, names: Names) -> None:

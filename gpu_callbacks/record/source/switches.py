@@ -1,11 +1,15 @@
-"""Find the settings that no live object leads to: checkpointing, padding and the size of images."""
+"""Find the settings that no live object leads to: checkpointing, the optimiser's, padding and the size of images."""
 
 from __future__ import annotations
 
 import ast
 import re
+from typing import Any
+
+from torch.optim import Adam, AdamW
 
 from gpu_callbacks.model.program import CHECKPOINTING_OFF, SETTING_OF, Argument, Call
+from gpu_callbacks.record.data.reachable import fields_of
 from gpu_callbacks.record.source.calls import described, settings_in
 from gpu_callbacks.record.source.files import FUNCTIONS, around, name_of, parent_of, scope_of
 from gpu_callbacks.record.source.makers import Found
@@ -54,6 +58,17 @@ def _by_a_keyword(node: ast.Call, names: Names) -> Call | None:
         given, is_all = settings_in(node, names, ("model", "use_gradient_checkpointing"))
         return described("checkpointing", node, names, given, takes_more=is_all)
     return None
+
+
+def optimizers(names: Names, trainer: Any) -> list[Found]:
+    """The calls of torch's Adam and AdamW. Under mixed precision, Lightning refuses to clip for a fused one."""
+    clips = fields_of(trainer).get("gradient_clip_val") or any(name_of(one) == "clip_gradients" for one in names.calls)
+    found = []
+    for node in (call for call in names.calls if name_of(call) in ("Adam", "AdamW") and not names.is_to_come(call)):
+        given, is_all = settings_in(node, names)
+        is_torchs = any(names.value(node.func) is kind for kind in (Adam, AdamW))
+        found.append(Found(node, described("optimizer", node, names, given, is_all and is_torchs and not clips)))
+    return _of_this_fit(found, names)
 
 
 def padding(names: Names) -> list[Found]:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from gpu_callbacks.model.packages import (
     COLLECTORS,
     GENERATED_MODULE,
-    is_a_transform,
     is_generated,
     is_users_code,
     only_passes_a_call_on,
+    transform_in,
 )
 from gpu_callbacks.model.places import MOST_LINES, Place, UserLine
 from gpu_callbacks.record.stacks.bytecode import bytecode_of, line_at
@@ -164,7 +164,7 @@ def _condensed(innermost_first: list[str], kept_whole: int) -> tuple[str, ...]:
     """
     names = [
         *innermost_first[:kept_whole],
-        *(name for name in innermost_first if is_a_transform(name) or name.endswith(COLLECTORS)),
+        *(name for name in innermost_first if transform_in(name) or name.endswith(COLLECTORS)),
     ]
     for _, group in groupby(innermost_first, _part_of_a_library):
         run = list(group)

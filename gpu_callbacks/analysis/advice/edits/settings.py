@@ -5,14 +5,15 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpu_callbacks.analysis.advice.frameworks import Framework
+from gpu_callbacks.analysis.advice.frameworks import NO_NAN_FILTER, PLAIN, Framework
 from gpu_callbacks.model.facts import Fit, Loader
 from gpu_callbacks.model.program import (
     CHECKPOINTING_OFF,
-    HUGGING_FACE_FLAGS,
+    HUGGING_FACE_PARSERS,
     SETTING_OF,
     Argument,
     Call,
@@ -38,6 +39,7 @@ class Changes:
     flags: list[str] = field(default_factory=list)  # as in "--workers 4"
     flags_to_drop: list[str] = field(default_factory=list)
     places: list[Span] = field(default_factory=list)  # where the settings stand, even if they cannot be changed
+    covered: list[str] = field(default_factory=list)  # the lines of the general fix that `Editor.follow` carried out
 
     def __bool__(self) -> bool:
         return bool(self.replaced or self.added or self.flags or self.flags_to_drop)
@@ -64,6 +66,48 @@ class Editor:
         if of_loaders := {name: value for name, value in change.items() if name in LOADER_SETTINGS}:
             for stage in stages:
                 self._change_loader(stage, of_loaders)
+
+    def follow(self, fix: str) -> None:
+        """For a fix that has no `change`. Each of these lines is safe alone, so the others may stay as they are."""
+        edit_of = {
+            NO_NAN_FILTER: self._stop_testing_for_nan,
+            self._framework.unblocked_copy: self._unblock_the_copy,
+            self._framework.freeze_norms: self._freeze_norms,
+            **dict.fromkeys((self._framework.fused_optimizer, PLAIN.fused_optimizer), self._fuse_the_optimizer),
+        }
+        for line in (one for one in fix.split("\n") if one in edit_of):
+            with suppress(Uncertain):
+                edit_of[line]()
+                self.changes.covered.append(line)
+
+    def _the_call(self, role: str) -> Call:
+        if len(calls := self._calls(role)) != 1:
+            raise Uncertain
+        return calls[0]
+
+    def _stop_testing_for_nan(self) -> None:
+        self._set(self._the_call("trainer"), "logging_nan_inf_filter", "logging_nan_inf_filter", False, True)
+
+    def _unblock_the_copy(self) -> None:
+        """A configuration that is there already has other keys to keep."""
+        call = self._the_call("trainer")
+        if self._framework.name != "transformers" or "accelerator_config" in call.arguments or not call.end:
+            raise Uncertain
+        self.changes.added.append((call, "accelerator_config", '{"non_blocking": True}'))
+
+    def _freeze_norms(self) -> None:
+        self._set(self._the_call("norms"), "train_bn", "train_bn", False, True)
+
+    def _fuse_the_optimizer(self) -> None:
+        calls, holders = self._calls("optimizer"), self._facts.holders
+        if not (holders and holders.can_be_fused) or any("fused" in one.arguments or not one.end for one in calls):
+            raise Uncertain
+        if calls:
+            self.changes.added += [(call, "fused", "True") for call in calls]
+        elif self._framework.name == "transformers" and holders.optimizer == "AdamW":
+            self._set(self._the_call("trainer"), "optim", "optim", "adamw_torch_fused", "adamw_torch")
+        else:
+            raise Uncertain
 
     def _change_loader(self, stage: str, change: dict[str, Any]) -> None:
         loader = self._facts.loaders.get(stage, Loader())
@@ -124,7 +168,7 @@ class Editor:
         self, call: Call | None, name: str, keyword: str, value: Any, now: Any, written: str | None = None
     ) -> None:
         given, text = call and call.arguments.get(name), json.dumps(value) if isinstance(value, str) else str(value)
-        if call and call.name == HUGGING_FACE_FLAGS:
+        if call and call.name in HUGGING_FACE_PARSERS:
             self.changes.flags.append(f"--{keyword} {value}")
         elif given and given.flag:
             self._give_flag(self._program.flags[given.flag], value)

@@ -13,7 +13,7 @@ from gpu_callbacks.analysis.advice.snippets import runnable
 from gpu_callbacks.model.facts import Fit
 from gpu_callbacks.model.packages import is_installed
 from gpu_callbacks.model.program import Span
-from gpu_callbacks.model.report import Edit, Finding, Location, file_name
+from gpu_callbacks.model.report import Edit, Finding, file_name
 
 VALIDATION_CHANGE = "validation_change"  # in the evidence, since programs apply `change` to the training loader
 
@@ -29,8 +29,10 @@ def changes_for(finding: Finding, facts: Fit) -> Changes:
             editor.pad_by_batch()
         elif change := finding.evidence.get(VALIDATION_CHANGE):
             editor.change(change, ("valid",))
-        else:
+        elif finding.change:
             editor.change(finding.change, _stages(finding, facts, framework))
+        else:
+            editor.follow(finding.fix)
         rewritten([editor.changes])
         return editor.changes
     return Changes(places=editor.changes.places)
@@ -50,21 +52,19 @@ def in_own_words(finding: Finding, facts: Fit) -> Finding:
     fix = finding.fix
     if framework.dynamic_padding in fix and changes.places:
         fix = fix.replace(framework.dynamic_padding, _padding_cure(changes.places[0], lines, framework))
+    elif lines and changes.covered:
+        fix = _in_place_of(changes.covered, fix, lines)
     elif lines:
         fix = _in_place_of_the_setting(finding, lines, framework)
-    location = finding.location or next(map(_location, changes.places), None)
+    location = finding.location or next(map(Span.location, changes.places), None)
     detail = finding.detail
     if location and is_installed(location.file) and facts.program and facts.program.entry:
-        detail += f" The line is a library's, which your {_location(facts.program.entry)} calls."
+        detail += f" The line is a library's, which your {facts.program.entry.location()} calls."
     return replace(finding, detail=detail, fix=fix, edits=edits, code=runnable(fix), location=location)
 
 
 def _plain(lines: str) -> str:
     return lines.replace("\r\n", "\n").removesuffix("\n")
-
-
-def _location(span: Span) -> Location:
-    return Location(span.file, span.line, span.function, (span.before + span.text + span.after).strip())
 
 
 def flag_lines(changes: Changes) -> list[str]:
@@ -83,6 +83,13 @@ def edit_lines(edits: list[Edit]) -> list[str]:
         ]
         lines += [f"{place if at == 0 else ' ' * len(place)}  {row}" for at, row in enumerate(rows)]
     return lines
+
+
+def _in_place_of(covered: list[str], fix: str, own: list[str]) -> str:
+    """They stand where the last of those lines stood, and so after the words that lead up to each."""
+    lines = fix.split("\n")
+    at = lines.index(covered[-1])
+    return "\n".join([*(line for line in lines[:at] if line not in covered), *own, *lines[at + 1 :]])
 
 
 def _in_place_of_the_setting(finding: Finding, own: list[str], framework: Framework) -> str:

@@ -8,6 +8,7 @@ from string import Template
 from gpu_callbacks.analysis.advice.remedies.photos import shrinking
 from gpu_callbacks.analysis.advice.remedies.signs import Where, loader_of
 from gpu_callbacks.analysis.advice.remedies.table import CODE_BY_FRAMEWORK, ROWS
+from gpu_callbacks.analysis.advice.snippets import marked_if_a_sketch
 from gpu_callbacks.model.facts import Fit, Site
 
 __all__ = ["Remedy", "Where", "remedy_for"]
@@ -31,4 +32,4 @@ def remedy_for(site: Site, where: Where, facts: Fit) -> Remedy | None:
     if row.name == "large-images" and (own := shrinking(loader_of(site, facts), facts)):
         return Remedy(row.name, work, *own)
     code = CODE_BY_FRAMEWORK.get((row.name, facts.framework or facts.source), row.code)
-    return Remedy(row.name, work, row.cure, "\n".join(code))
+    return Remedy(row.name, work, row.cure, marked_if_a_sketch("\n".join(code)))

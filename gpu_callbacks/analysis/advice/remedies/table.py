@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpu_callbacks.analysis.advice.frameworks import NO_NAN_FILTER, PLAIN
 from gpu_callbacks.analysis.advice.remedies.signs import (
     Sign,
     Where,
@@ -93,10 +94,7 @@ WALKS_PARAMETERS = all_of(
 # As in `kept = torch.cat([kept, new])` and `self.kept = np.append(self.kept, new)`.
 JOINS_ONTO_ITSELF = written(r"^([\w.]+) = [\w.]+\(\s*[\[(]?\1\s*,")
 GRAD_SCALER = ran("torch.amp.grad_scaler.*_maybe_opt_step*")
-FUSED_OPTIMISER = [
-    "import torch",
-    "optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True)  # or Adam or SGD, with your settings",
-]
+FUSED_OPTIMISER = [PLAIN.fused_optimizer]
 COPIES = called(".to", ".cuda", ".to(non_blocking)", ".cuda(non_blocking)")
 
 ROWS = [
@@ -630,7 +628,7 @@ ROWS = [
         all_of(innermost("transformers.trainer.*_run_epoch", "transformers.trainer.*_inner_training_loop"), ran("if")),
         "Trainer testing each loss for NaN",
         "Turn the test off. Training is the same, and a loss that is NaN then shows in the logs",
-        ["TrainingArguments(..., logging_nan_inf_filter=False)"],
+        [NO_NAN_FILTER],
     ),
     Row(
         "trainer-logging",

@@ -13,12 +13,12 @@ from gpu_callbacks.analysis.diagnose import diagnose
 from gpu_callbacks.model.tables import RunData
 
 
-class Patch(NamedTuple):
+class PlanPatch(NamedTuple):
     diff: str
     notes: list[str]  # what it leaves to do
 
 
-def patch_of(run: RunData, fit: int | None = None) -> Patch:
+def patch_of(run: RunData, fit: int | None = None) -> PlanPatch:
     """Of the plan, the verdict and any other problem. It is made from their changes, as two may be to one line."""
     facts = run.ranks(fit)[0]
     report = diagnose(replace(run, fits=[replace(one, program=None) for one in run.fits]), fit)
@@ -34,13 +34,13 @@ def patch_of(run: RunData, fit: int | None = None) -> Patch:
             taken.append(changes)
             notes += [f"{finding.id}: {line}" for line in flag_lines(changes)]
     if not (lines := rewritten(taken)):
-        return Patch("", notes or ["there is nothing to change"])
+        return PlanPatch("", notes or ["there is nothing to change"])
     folder = (facts.program.folder if facts.program else "").replace("\\", "/").rstrip("/")
     paths = {one.span.file: _whole_path(one.span.file, folder) for one in lines}
     if not all(path.startswith(f"{folder}/") for path in paths.values()):  # git takes no path that leads upwards
         folder = "/".join(posixpath.commonprefix([path.split("/")[:-1] for path in paths.values()]))
         notes.append(f"apply it in {folder or '/'}")
-    return Patch(unified_diff(lines, lambda file: paths[file].removeprefix(f"{folder}/")), notes)
+    return PlanPatch(unified_diff(lines, lambda file: paths[file].removeprefix(f"{folder}/")), notes)
 
 
 def _whole_path(file: str, folder: str) -> str:

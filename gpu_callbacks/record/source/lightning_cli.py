@@ -1,0 +1,43 @@
+"""The flags that LightningCLI makes of the arguments of a Trainer, a module and a data module."""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import Any
+
+from gpu_callbacks.model.program import SETTING_OF, Flag
+from gpu_callbacks.record.data.reachable import fields_of
+from gpu_callbacks.record.memory.variables import locals_of
+from gpu_callbacks.record.source.files import name_of
+from gpu_callbacks.record.source.names import Names
+
+
+def flags_of(trainer: Any, names: Names, stack: list[FrameType]) -> dict[str, Flag]:
+    """Empty unless a LightningCLI made this trainer from the command line."""
+    running = [locals_of(frame).get("self") for frame in stack if frame.f_code.co_name == "_run_subcommand"]
+    commands = [one for one in (*running, *names.variables().values()) if _is_a_cli(one)]
+    fields = next((one for one in map(fields_of, commands) if one.get("trainer") is trainer), None)
+    calls = [call for call in names.calls if name_of(call).endswith("CLI")]
+    if not fields or any(one.arg in ("args", None) for call in calls for one in call.keywords):
+        return {}
+    config = fields_of(fields["config"])
+    sections = fields_of(config[fields["subcommand"]]) if fields.get("subcommand") else config
+    flags = {
+        "precision": Flag("--trainer.precision", choices=["bf16-mixed", "16-mixed"]),
+        "accumulate_grad_batches": Flag("--trainer.accumulate_grad_batches", trainer.accumulate_grad_batches),
+    }
+    of_data, of_model = (_numbers_in(sections.get(section)) for section in ("data", "model"))
+    for section, own, other in (("data", of_data, of_model), ("model", of_model, of_data)):
+        # One that is in both may be linked to the other, and then has no flag.
+        flags |= {key: Flag(f"--{section}.{key}", own[key]) for key in own if key not in (*other, *flags)}
+    return flags
+
+
+def _is_a_cli(value: Any) -> bool:
+    return any(base.__name__ == "LightningCLI" for base in type(value).__mro__)
+
+
+def _numbers_in(section: Any) -> dict[str, int]:
+    """Those that give a setting. They are under `init_args` where the class is chosen by a flag too."""
+    arguments = fields_of(fields_of(section).get("init_args", section))
+    return {key: value for key, value in arguments.items() if key in SETTING_OF and type(value) is int}
