@@ -133,6 +133,18 @@ def test_blame_workers_for_taking_every_core(with_and_without):
     assert (with_it[0], without[0]) == ("data.no-cores", "gpu.small-batches")
 
 
+def test_give_stalls_to_the_collector(with_and_without):
+    """Each of 200 steps collects for 200 ms, and ten of those samples came just after the call."""
+    collecting = at(5, 190, "gc.collect", held_pct=100, steps=190)
+    late = at(1, 10, "torch.relu", below=IN_A_MODULE, held_pct=100, steps=10)
+    run = steady_run(gpu_ms=10, host_ms=210, sites=[launching(10), collecting, late])
+
+    def gain(run):
+        return diagnose(run).findings[0].speedup
+
+    assert with_and_without(run, gain) == pytest.approx((21, 10.5), rel=0.1)
+
+
 def test_join_lines_that_read_back(with_and_without):
     """`total += losses[i].item()` in a loop, in the function that runs the model."""
     on_the_line = [at(3, 9, ".item", loop_over="rows"), at(3, 12, "[]", loop_over="rows")]

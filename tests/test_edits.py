@@ -310,6 +310,41 @@ def test_a_flag_that_nothing_reads_is_not_named(project):
     assert "Run it" not in project.told({"precision": "16-mixed"}).fix
 
 
+LIBRARY = """
+def train(workers=0, batch=4):
+    fit(DataLoader(data, batch, num_workers=workers))
+"""
+
+
+def with_a_library(project, body):
+    (library := project.folder / "site-packages").mkdir()
+    (library / "engine.py").write_text(HEAD + LIBRARY)
+    return project.write(f"import runpy, sys\ntrain = runpy.run_path('{library}/engine.py')['train']\n{body}\n", "")
+
+
+def test_a_setting_that_is_given_to_a_library_is_edited_there(project):
+    with_a_library(project, "train(workers=0, batch=4)").run()
+    project.apply(*map(project.finding, ({"num_workers": 1}, {"batch_size": 8})))
+    assert project.text().endswith("train(workers=1, batch=8)\n") and project.facts.loaders["train"].num_workers == 1
+
+
+@pytest.mark.parametrize(
+    ("typed", "advised"),
+    [
+        ("workers=0", "workers=2"),
+        ("+data.num_workers=0", "+data.num_workers=2"),
+        ("--num-workers 0", "--num-workers 2"),
+        ("--data.workers=0", "--data.workers=2"),
+        ("workers=3", None),
+        ("train.workers=0 valid.workers=0", None),
+        ("coworkers=0", None),
+    ],
+)
+def test_a_typed_flag_is_named_if_it_has_the_loaders_value(project, typed, advised):
+    fix = with_a_library(project, "train()").run(*typed.split()).told({"num_workers": 2}).fix
+    assert fix == f"Run it with {advised}" if advised else "Run it" not in fix
+
+
 def test_keywords_are_added_to_a_call_that_has_none():
     end = Span("train.py", 1, "", "arguments = TrainingArguments(", "", ")\n")
     facts = Fit(source="transformers", loaders={"train": Loader(0, 8, start_method="fork")})
@@ -684,7 +719,8 @@ def test_what_the_program_lacks_is_not_advised():
     assert "DataLoader(" in str(with_one) and "tune(step, loader" in str(with_one)
     assert "batch_size=" in str(without) and "DataLoader" not in str(without) and "tune(" not in str(without)
     in_a_library = [replace(sites[0], file="/env/site-packages/yolo/trainer.py", line=3, function="train")]
-    assert "tune(" not in str(report_of(gpu_ms=1, host_ms=20, sites=in_a_library))
+    of_a_library = str(report_of(gpu_ms=1, host_ms=20, sites=in_a_library))
+    assert "tune(" not in of_a_library and "DataLoader" not in of_a_library and "batch_size=" in of_a_library
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,14 @@ def test_a_card_has_its_name_memory_and_speeds(gpu):
     assert [2 * 2048**3 / seconds / 1e12 for seconds in times] == pytest.approx([FP32, FP16, TF32], rel=0.05)
 
 
+def test_sorting_runs(gpu):
+    def job():
+        rows = torch.rand(16, 1000, device="cuda")
+        return rows[:, :2].argsort().shape, rows.topk(5).indices.shape
+
+    assert gpu(job) == ((16, 2), (16, 5))
+
+
 def test_an_optimiser_costs_the_memory_that_it_moves(gpu):
     def job():
         weights = [torch.nn.Parameter(torch.empty(size, device="cuda")) for size in [10_000_000] * 2 + [100] * 200]

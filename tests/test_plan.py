@@ -285,6 +285,53 @@ def test_work_at_every_tenth_step_may_have_come_in_the_first_step_too(first_step
     assert wall_s / report.findings[0].speedup == pytest.approx(wall_s - 0.3 * saves - saved_at_first_s, abs=0.1)
 
 
+def test_work_that_was_seen_in_most_steps_came_in_the_first_step_too():
+    """Samples first met it in step 4. The cured fit has 200 steps of 10 ms."""
+    collecting = at(4, 300, "gc.collect", steps=150, first_step=4)
+    report = report_of(gpu_ms=10, host_ms=310, sites=[launching(10), collecting])
+    assert report.wall_s / report.findings[0].speedup == pytest.approx(2, abs=0.1)
+
+
+def test_launching_that_waits_for_a_core_is_gained_with_the_loaders_work():
+    """The last steps of the epoch, when the workers have finished, take 10 ms and not 30."""
+    host_ms = np.where(np.arange(200) < 170, 30.0, 10.0)
+    columns = {"host_ms": host_ms, "compute_ms": host_ms, "time_s": (host_ms + 30).cumsum() / 1000}
+    columns |= {"cpu_pct": 100, "loader_cpu_pct": 50, "loader_runqueue_pct": 50}
+    in_the_queue = at(20, 30, ".poll", phase="fetch", below=[IN_A_DATASET[0], "selectors.select"])
+    crowded = {
+        "loader": Loader(2, 32, worker_batch_ms=60),
+        "cores": 1,
+        "sites": [in_the_queue, launching(27, busy=False)],
+    }
+    report = report_of(data_ms=30, gpu_ms=8, host_ms=27, columns=columns, **crowded)
+    assert problems(report) == ["data.no-cores"]
+    assert finding(report, "data.no-cores").speedup == pytest.approx(57 / 10, rel=0.1)
+
+
+@pytest.mark.parametrize("call", ["gc.collect", "sorted"])
+def test_a_librarys_line_is_not_to_be_edited(call):
+    in_a_library = replace(at(3, 30, call), file="/env/site-packages/yolo/engine/trainer.py")
+    report = report_of(gpu_ms=10, host_ms=40, sites=[launching(10), in_a_library])
+    assert report.findings[0].fix.startswith("See whether yolo has a setting")
+
+
+@pytest.mark.parametrize(("growth_ms", "gets_slower"), [(0, False), (20, True)])
+def test_batches_that_were_ready_beforehand_are_no_trend(growth_ms, gets_slower):
+    """Two workers have four batches ready as each epoch of 20 begins, and then give two at a time."""
+    place = np.arange(200) % 20
+    waits = np.where(place < 4, 0, np.where(place % 2, 0, 2 * (300 + growth_ms * place)))
+    columns = {"data_ms": waits, "gap_ms": waits, "time_s": (waits + 20).cumsum() / 1000, **COMPUTES}
+    columns |= {"batch": place, "epoch": np.arange(200) // 20}
+    report = report_of(data_ms=waits.mean(), loader=Loader(2, 32), columns=columns)
+    assert ("get slower" in report.findings[0].detail) == gets_slower
+
+
+def test_a_limit_does_not_count_on_a_stall_coming_again():
+    stall = at(9, 5, "importlib.import_module", function="once", steps=1, first_step=5, last_step=5, held_pct=100)
+    report = report_of(gpu_ms=10, host_ms=45, sites=[launching(10), at(3, 30, "sorted"), stall])
+    assert (report.findings[0].speedup, report.findings[0].speedup_limit) == pytest.approx((3, 4.5), rel=0.05)
+
+
 def test_a_long_call_that_was_sampled_a_moment_late_still_has_its_gain():
     """A quarter of the samples of gc.collect() found the next fetch, which takes 1 ms."""
     run = steady_run(data_ms=1, host_ms=200)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce, wraps
 
-from gpu_callbacks.analysis.activity import Activity
+from gpu_callbacks.analysis.activity import LAUNCHING, Activity
 from gpu_callbacks.analysis.calltree import Function, function_of
 from gpu_callbacks.analysis.frames import calls_a_module, has_frame, is_a_hook, is_operation, lines_of
 from gpu_callbacks.analysis.ledger import Entry, Ledger, host_s, idle_s
@@ -27,9 +27,11 @@ NVML_ERROR = 0.1  # how far NVML's utilisation may be off, as a share of the tim
 BACKWARD_TO_FORWARD = 2.0  # backward launches two gradients for each operation: of its input, and of its weights
 LAUNCH_TO_STACK_TRACE = 1 / 3  # launching an operation, forward and back, against taking its stack trace
 LEAST_RUNNING_SHARE = 0.1  # of its time, the training thread runs however many workers crowd it
+QUICKEST_STEPS = 0.1  # a quantile: the very quickest may have had a short batch
 SYNC_LINE_SHARE = 1 / 3  # of a line's time: the rest of such a line only picks the value to read
 LEAST_LOOPED_SHARE = 0.5  # of the forward pass: layers that happen to be as many as the slices are less of it
 STALL_S = 0.25  # more than one stack sample stands for
+LIKE_A_COLLECTION = 0.5  # one collection takes from half to twice as long as the usual one
 FEWEST_FOR_A_ONE_OFF = 3  # among fewer steps, what is seen in one of them may well recur
 TINY_SHARE = 0.1  # of the time for a batch: with less for its bytes, one ten times as large costs about the same
 _ARRAY_PACKAGES = ("torch", "numpy", "pandas")
@@ -171,19 +173,47 @@ def blame_busy_workers_for_slow_handovers(ledger: Ledger, fit: Timeline, stage: 
 
 @for_each_stage
 def blame_workers_for_taking_every_core(ledger: Ledger, fit: Timeline, stage: str) -> Ledger:
-    """Host time for which the workers left no core was spent waiting for them, wherever the samples found it."""
+    """Host time for which the workers left no core was spent waiting for them, wherever the samples found it.
+
+    It is what their computing leaves no room for, or else what steps take beyond the quickest, which had a core.
+    """
     rows, batch_ms, shares = fit.of_stage(stage), fit.loader(stage).worker_batch_ms, fit.loader_shares(stage)
     if not (batch_ms and fit.cores and shares and fit.cores_are_full):
         return ledger
     entries = ledger.within(stage, "fetch", "between", "step")
     working = [one for one in entries if not one.waiting and one.cause not in (Activity.WORKERS, Activity.RESTART)]
-    core_time_left_s = fit.cores * float(rows.seconds.sum()) - shares[0] * batch_ms / 1000 * len(rows)
-    running_s = max(core_time_left_s, LEAST_RUNNING_SHARE * host_s(working))
-    if (displaced_s := min(host_s(working) - running_s, idle_s(working))) <= 0:
+    computing_s = shares[0] * batch_ms / 1000 * len(rows)
+    running_s = max(fit.cores * float(rows.seconds.sum()) - computing_s, LEAST_RUNNING_SHARE * host_s(working))
+    beyond_the_quickest_s = float(rows.host.sum()) - len(rows) * float(rows.host.quantile(QUICKEST_STEPS))
+    # Other work than launching may well come in some steps only.
+    slower_s = min(beyond_the_quickest_s, computing_s, idle_s(ledger.of(*LAUNCHING, stage=stage)))
+    if (displaced_s := min(max(host_s(working) - running_s, slower_s), idle_s(working))) <= 0:
         return ledger
     share = displaced_s / idle_s(working)
     kept = [replace(one, host_s=one.host_s - one.idle_s * share, idle_s=one.idle_s * (1 - share)) for one in working]
     return ledger.replacing(working, [*kept, Entry(Site(stage, "fetch"), Activity.WORKERS, displaced_s, displaced_s)])
+
+
+def give_stalls_to_the_collector(ledger: Ledger, fit: Timeline) -> Ledger:
+    """The sample of a `gc.collect()` may come a moment late. It shows as a stall of that length in the next line."""
+    clearing = max(ledger.of(Activity.CACHE), key=_held_s, default=None)
+    if not (clearing and clearing.site.steps >= FEWEST_FOR_A_ONE_OFF and _held_s(clearing)):
+        return ledger
+    each_s = _held_s(clearing) / clearing.site.steps
+    others = [one for one in ledger.entries if one.cause is not Activity.CACHE and not one.per_epoch]
+    late = [
+        one
+        for one in others
+        if one.site.steps < clearing.site.steps / FEWEST_FOR_A_ONE_OFF
+        if LIKE_A_COLLECTION * each_s <= _held_s(one) <= one.site.steps * each_s / LIKE_A_COLLECTION
+    ]
+    shares = [(one, _held_s(one) / one.host_s) for one in late]
+    theirs = [replace(one.part(share, Activity.CACHE), site=clearing.site) for one, share in shares]
+    return ledger.replacing(late, [*theirs, *(one.part(1 - share) for one, share in shares)])
+
+
+def _held_s(entry: Entry) -> float:
+    return entry.host_s * (entry.site.held_pct or 0) / 100
 
 
 def join_lines_that_read_back(ledger: Ledger, fit: Timeline) -> Ledger:
@@ -315,6 +345,7 @@ OF_SAMPLING: tuple[Correction, ...] = (
     find_anomaly_checks,
     blame_busy_workers_for_slow_handovers,
     blame_workers_for_taking_every_core,
+    give_stalls_to_the_collector,
 )
 OF_ANY_LEDGER: tuple[Correction, ...] = (
     join_lines_that_read_back,

@@ -14,6 +14,7 @@ from gpu_callbacks.analysis.busy import on_frozen_layers, on_normal_speed, speed
 from gpu_callbacks.analysis.causes.growth import growth_of
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.precedence import can_be_the_verdict, in_order, is_explained_by_any, without_the_explained
+from gpu_callbacks.analysis.predict.fixes import sooner_by
 from gpu_callbacks.analysis.predict.memory import batch_size_of, largest_batch
 from gpu_callbacks.analysis.predict.plan import Offer, Plan, fixes_of, gain, steady_gain, worth_doing
 from gpu_callbacks.analysis.predict.workload import Fix, Workload
@@ -178,7 +179,8 @@ def _with_gains(fit: Evidence, offer: Offer, after_the_plan: Workload | None) ->
         speedup = workload.speedup(offer.fix)
         # A fix may also end the work of another thread, which slows everything down by an unknown amount.
         has_limit = (fit.loader().other_threads_pct or 0) < BUSY_THREADS_PCT
-        limit = max(speedup, workload.speedup(offer.at_best)) if offer.at_best and has_limit else None
+        no_stalls = sooner_by(fit.one_off_s)  # what happened once in this fit need not happen in the next
+        limit = max(speedup, workload.speedup(offer.at_best, no_stalls)) if offer.at_best and has_limit else None
         finding = replace(finding, speedup=known(speedup, 2), speedup_limit=known(limit, 2))
     evidence = {name: one.item() if isinstance(one, np.generic) else one for name, one in finding.evidence.items()}
     return replace(finding, evidence=evidence, cost_s=known(finding.cost_s, 6 if fit.is_exact else 3))

@@ -62,7 +62,7 @@ def library_of(site: Site) -> str | None:
     A transform comes before the dataset or the pipeline that only ran it.
     """
     others = [name for name in site.below if not (is_a_frameworks(name) or package_of(name) in _PASSES_CALLS_ON)]
-    foreign = [name for name in others if not name.startswith("torch.utils.data.") and "<" not in name]
+    foreign = [name for name in others if not name.startswith(("torch.utils.data.", "torchdata.")) and "<" not in name]
     if site.library or foreign:
         return site.library or next(filter(transform_in, foreign), foreign[0])
     return site.below[-1].partition(".<")[0] if site.below else None

@@ -13,7 +13,7 @@ HANDOVER_S_PER_MIB = 0.0007  # and on top of that, for the batch's size
 RECEIVE_S = 0.002  # for the training thread to take a batch from a worker
 STEP_OVERHEAD_S = 0.001  # up to this much of any work in a step is mostly function calls, not copying samples
 OVERHEAD_PER_SAMPLE = 1 / 3  # the share of such work that grows with the batch
-SHARED_CORE_YIELD = 0.85  # the useful share of the cores' time when the training thread competes with workers for them
+SHARED_CORE_YIELD = 0.85  # the useful share of the workers' time when they compete with the training thread for cores
 
 # Chosen on the jobs of `benchmarks/memory.py`, with PyTorch's own allocator on the simulated GPU.
 # Blocks never fill the allocator's segments exactly, so beyond the peak of allocated memory there must be room for

@@ -11,7 +11,7 @@ from gpu_callbacks.model.report import Location
 
 # Each setting, by our name for it, with the keywords and flags that usually give it.
 SETTING_NAMES = {
-    "batch_size": ("batch_size", "bs", "per_device_train_batch_size", "train_batch_size"),
+    "batch_size": ("batch_size", "bs", "batch", "per_device_train_batch_size", "train_batch_size"),
     "num_workers": ("num_workers", "dataloader_num_workers", "workers", "n_workers"),
     "persistent_workers": ("persistent_workers", "dataloader_persistent_workers"),
     "pin_memory": ("pin_memory", "dataloader_pin_memory", "pin_mem"),
@@ -83,9 +83,9 @@ class Call:
 
 @dataclass
 class Flag:
-    """One of argparse's or LightningCLI's."""
+    """One of argparse's or LightningCLI's, or any that was typed."""
 
-    name: str = ""  # as in "--workers"
+    name: str = ""  # as in "--workers", or "workers=" where the value follows at once
     value: bool | int | str | None = None
     action: str = "store"  # or store_true, store_false or BooleanOptionalAction
     choices: list[str] = field(default_factory=list)

@@ -82,7 +82,7 @@ def shared_archive(setup):
 def slow_validation_loader(setup):
     """Validation is a small part of the fit, and its few photographs are large. Cure: shrink them beforehand."""
     size = (64, 48) if setup.cured("large_photos") else (1600, 1200)
-    valid = setup.loader(Photos(setup.folder, 32, *size), batch_size=8)
+    valid = setup.loader(Photos(setup.folder, 96, *size), batch_size=8)
     return lightning_fit(resnet(side=320), setup.loader(Thumbnails(640), batch_size=32), 2, valid)
 
 

@@ -93,7 +93,10 @@ CASES = [
     cpu_bound("data.cpu-bound", "fastai", "conv", cpu_ms=20, accumulate=2),
     cpu_bound("data.no-cores", "loop", "conv", cpu_ms=35, gpu_ms=10, num_workers=4, persistent_workers=True, cores=1),
     cpu_bound("data.no-cores", "lightning", "tabular", cpu_ms=60, gpu_ms=10, num_workers=2, cores=2),
-    cpu_bound("data.no-cores", "fastai", "conv", cpu_ms=30, gpu_ms=12, num_workers=3, cores=1),
+    with_lesser(  # fastai starts all three again in each epoch, on the one core
+        cpu_bound("data.no-cores", "fastai", "conv", cpu_ms=30, gpu_ms=12, num_workers=3, cores=1),
+        Fault("data.worker-restart", None, {}),
+    ),
     planted(
         "data.worker-restart", None, "loop", "conv", {"worker_start_ms": 400}, num_workers=2, samples=240, epochs=6
     ),

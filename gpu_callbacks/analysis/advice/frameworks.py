@@ -12,6 +12,7 @@ from gpu_callbacks.model.packages import KERAS_ARRAYS, is_installed
 
 BOTH_LOADERS = ", for the validation loader too"
 NO_NAN_FILTER = "TrainingArguments(..., logging_nan_inf_filter=False)"
+_A_LIBRARYS_LOADER = "Give the loader {settings} (a library may have another name for that)"
 _PAD_TO_LONGEST = "Pad each batch only to its longest sample: tokenise without padding"
 _PAD_ROWS = (
     "Or, where a sample is a tensor of token ids, call this in it for the ids and their mask:\n"
@@ -311,7 +312,8 @@ def framework_of(facts: Fit) -> Framework:
     in_steps = [site for site in facts.sites if site.phase == "step"]
     files = {site.file or "" for site in in_steps} | {line.file for site in in_steps for line in site.callers}
     if framework is PLAIN and any(map(is_installed, files)):  # a library's file is stored only if it holds the loop
-        framework = replace(framework, tune_arguments="")
+        made_one = facts.program and any(call.name.endswith("DataLoader") for call in facts.program.calls)
+        framework = replace(framework, tune_arguments="", loader=PLAIN.loader if made_one else _A_LIBRARYS_LOADER)
     if any(name.startswith(KERAS_ARRAYS) for site in facts.sites for name in site.below):
         framework = replace(framework, without_batch_size="model.fit(..., batch_size={size})", tune_arguments="")
     if facts.gpus_per_batch > 1:

@@ -85,7 +85,7 @@ def slowing_down(fit: Evidence, seconds: pd.Series[float], cost_s: float) -> str
     """A sentence if this part of a step grows through each epoch, and a cause of this cost can account for it."""
     if not fit.knows_place_in_epoch:
         return None
-    usual = ~fit.train.boundary
+    usual = ~fit.train.boundary & seconds.notna()
     epochs = [epoch for _, epoch in seconds[usual].groupby(fit.train["first"].cumsum()[usual])]
     thirds = [
         [np.median(part) for part in np.array_split(epoch.to_numpy(), 3)]

@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pandas as pd
+
 from gpu_callbacks.analysis.activity import LAUNCHING, LOADING, Activity
 from gpu_callbacks.analysis.advice.frameworks import BOTH_LOADERS
 from gpu_callbacks.analysis.causes.culprits import Culprit, how_often, mostly_per_epoch, or_else, slowing_down
 from gpu_callbacks.analysis.causes.loaders import FETCHING, loader_culprits, slow_for_training, slow_stages
-from gpu_callbacks.analysis.causes.workers import WorkerSetting, best_workers, caveats, obstacle
+from gpu_callbacks.analysis.causes.workers import DEFAULT_PREFETCH, WorkerSetting, best_workers, caveats, obstacle
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.frames import is_operation
 from gpu_callbacks.analysis.ledger import Entry, host_s, idle_s
@@ -27,6 +29,7 @@ COMPUTING_SHARE = 0.25  # a loader that computes this much is slow by its own wo
 GIL_SHARE = 0.2  # other threads that compute for this much of a fetch are worth naming
 COLD_FACTOR = 2  # a first epoch that waits this much longer read from a cold cache
 FAR_MORE = 1.25  # a cure that gains this much more than workers comes before them
+CROWDED_STARTUP = 0.5  # of start-up, at most: the training thread gets about half of a core that it shares
 WORKERS_TO_TRY = 4  # where the cores are unknown: most machines with a GPU have as many
 FREE_THE_WORKERS = "Free the workers in a worker_init_fn: os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))"
 _NOT_RECOGNISED = (
@@ -110,8 +113,8 @@ def loader_is_too_slow(fit: Evidence) -> Offer | None:
     if slow.is_confined:
         fix = fixes.without(*FETCHING, share=_share_lost_to_affinity(fit), stages=slow.stages)
     at_best = fixes.at_no_cost(*LOADING, Activity.RESTART)
-    if slow.id == "data.no-cores" and fit.loader().num_workers:  # launching is slow on full cores
-        at_best = fixes.together(at_best, fixes.without(*LAUNCHING))
+    if slow.id == "data.no-cores" and fit.loader().num_workers:  # launching and start-up are slow on full cores
+        at_best = fixes.together(at_best, fixes.without(*LAUNCHING), fixes.sooner_by(fit.startup_s * CROWDED_STARTUP))
     return Offer(finding, fix, at_best, loaders=frozenset(slow.stages if _DATASET in parts else ()))
 
 
@@ -304,7 +307,9 @@ def _with_workers(fit: Evidence, slow: _SlowLoader, setting: WorkerSetting, cure
     call, culprit = fit.framework.loader_call(setting.change), slow.culprits[0]
     if "valid" in setting.stages and not fit.framework.one_call_makes_both_loaders:
         call += BOTH_LOADERS
-    removed = fit.workload.speedup(fixes.without(*FETCHING, share=culprit.share, stages=slow.stages))
+    is_shrinking = culprit.remedy and culprit.remedy.name == "large-images"  # that cuts all work on their pixels
+    share = 1.0 if is_shrinking else culprit.share
+    removed = fit.workload.speedup(fixes.without(*FETCHING, share=share, stages=slow.stages))
     if culprit.remedy and removed >= FAR_MORE * fit.workload.speedup(setting.fix):
         return [f"{cure[0]} (up to {removed:.1f}× faster)", *cure[1:], f"Or, for the gain below: {call}"]
     return or_else(call, cure)
@@ -375,8 +380,17 @@ def _detail(fit: Evidence, slow: _SlowLoader, waited: list[Entry]) -> list[str]:
     if culprit.library and not culprit.location:
         sentences.append(f"Most of the time is in {culprit.library}.")
     if not mostly_per_epoch(waited):
-        sentences += filter(None, [slowing_down(fit, fit.train.waited, idle_s(waited))])
+        sentences += filter(None, [slowing_down(fit, _steady_waits(fit), idle_s(waited))])
     return sentences
+
+
+def _steady_waits(fit: Evidence) -> pd.Series[float]:
+    """Batches come in rounds, one from each worker. An epoch's first may be ready beforehand, and are left out."""
+    if not (workers := fit.loader().num_workers):
+        return fit.train.waited
+    ready = workers * (fit.loader().prefetch_factor or DEFAULT_PREFETCH)
+    place_in_epoch = fit.train.groupby(fit.train["first"].cumsum()).cumcount()
+    return fit.train.waited.rolling(workers).mean().where(place_in_epoch >= ready + workers - 1)
 
 
 def _cores_in_words(fit: Evidence) -> str:

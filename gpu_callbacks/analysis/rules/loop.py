@@ -27,9 +27,10 @@ from gpu_callbacks.analysis.rule import (
     worth_offering,
 )
 from gpu_callbacks.analysis.timeline import known
-from gpu_callbacks.model.packages import INSTALLED_PREFIX, is_users_code
-from gpu_callbacks.model.report import Finding
+from gpu_callbacks.model.packages import INSTALLED_PREFIX, is_installed, is_users_code
+from gpu_callbacks.model.report import Finding, Location
 
+MOST_STEPS = 0.6  # work that was seen in more of the steps is not in every second one only
 MOST_EPOCHS_UNSAVED = 10  # advice to save less often must not put more of a long fit at risk
 _IN_ROLLOUTS = (
     "Step slow environments in parallel processes, as gymnasium's AsyncVectorEnv and stable-baselines3's "
@@ -83,9 +84,11 @@ def _in_the_first_step_s(fit: Evidence, entries: list[Entry]) -> float:
     if (site := largest.site).first_step is None or site.last_step is None or site.steps < 2:
         return 0.0
     first_row, period = fit.startup_steps - 1, (site.last_step - site.first_step) / (site.steps - 1)
-    if round(site.first_step - period) != first_row:
+    is_in_every_step = site.steps > MOST_STEPS * len(fit.train)  # samples miss some, and may miss the first few
+    if not is_in_every_step and round(site.first_step - period) != first_row:
         return 0.0
-    return min(idle_s(entries) / site.steps, (known(fit.steps.host_ms.iloc[first_row]) or 0) / 1000)
+    each_s = idle_s(entries) / (len(fit.train) if is_in_every_step else site.steps)
+    return min(each_s, (known(fit.steps.host_ms.iloc[first_row]) or 0) / 1000)
 
 
 def _at_best_also(offer: Offer, fix: Fix) -> Offer:
@@ -112,9 +115,21 @@ def host_code_in_the_loop(fit: Evidence) -> Offer | None:
     work, cure = "Python or CPU work in the loop", fit.framework.host_code_cure
     if mostly_rollouts(fit, entries):
         work, cure = "Python or CPU work in the rollouts", _IN_ROLLOUTS
+    elif in_a_library := _cure_in_a_library(leading.location):
+        cure = in_a_library
+    elif mostly_per_epoch(entries):
+        work, cure = "Python or CPU work between epochs", "Do it every few epochs only, or make it cheaper"
     work = leading.remedy.work if leading.remedy else work
     fix = (leading.cure or [cure]) + [line for other in others for line in other.also("other work")]
     return _led_by(_offer(fit, "loop.host-code", entries, f"{waiter(fit)} is waiting for {work}", fix), leading)
+
+
+def _cure_in_a_library(location: Location | None) -> str | None:
+    """Nobody edits an installed package."""
+    if not (location and is_installed(location.file)):
+        return None
+    package = INSTALLED_PREFIX.sub("", location.file.replace("\\", "/")).partition("/")[0]
+    return f"See whether {package} has a setting that does this less often, or leaves it out"
 
 
 def _loop_over_the_batch(fit: Evidence, entries: list[Entry]) -> Offer:
@@ -169,8 +184,9 @@ def _callback_cure(fit: Evidence, name: str, entries: list[Entry]) -> list[str]:
 def caches_cleared_in_the_loop(fit: Evidence) -> Offer | None:
     if not (entries := _worth_a_fix(fit, Activity.CACHE)):
         return None
-    fix = ["Remove the call: PyTorch reuses freed memory by itself"]
-    if fit.framework.no_cache_clearing and not locate(by_idle_time(entries)):
+    location = locate(by_idle_time(entries))
+    fix = [_cure_in_a_library(location) or "Remove the call: PyTorch reuses freed memory by itself"]
+    if fit.framework.no_cache_clearing and not location:
         fix = [fit.framework.no_cache_clearing]
     offer = _offer(fit, "loop.cache-clearing", entries, "gc.collect() or empty_cache() runs in the loop", fix)
     # After the cache is emptied, launches and copies have to get their memory from the driver again.

@@ -17,7 +17,7 @@ from gpu_callbacks.model.program import HUGGING_FACE_PARSERS, Call
 from gpu_callbacks.record.data.objects import describe_loader, loaders_in
 from gpu_callbacks.record.data.reachable import fields_of, is_a
 from gpu_callbacks.record.source.calls import after, agrees, described, settings_in
-from gpu_callbacks.record.source.files import name_of, parent_of
+from gpu_callbacks.record.source.files import name_of, parent_of, source_of
 from gpu_callbacks.record.source.names import UNKNOWN, Names
 
 _TORCH_POSITIONS = (
@@ -102,7 +102,7 @@ def loader_call(source: Any, stage: str, names: Names, trainer: Any) -> Found | 
         return any(one is loader for wrapper in wrappers for one in loaders_in(wrapper))
 
     def kind_of(call: ast.Call) -> _Kind:
-        if _is_the_librarys(call, names, "DataLoader") and is_a(loader, DataLoader):
+        if _is_the_librarys(call, names, "DataLoader", "StatefulDataLoader") and is_a(loader, DataLoader):
             is_torchs = names.value(call.func) is DataLoader  # other libraries' differ after the second
             return _Kind("loader", _TORCH_DEFAULTS, _TORCH_POSITIONS[: None if is_torchs else 2])
         if _is_the_librarys(call, names, "DataLoader"):
@@ -126,7 +126,20 @@ def loader_call(source: Any, stage: str, names: Names, trainer: Any) -> Found | 
     unnamed = [call for call in of_any if datasets[call] is dataset and not isinstance(parent_of(call), ast.Assign)]
     kind = type(dataset).__name__  # as in `trainer.fit(model, DataLoader(Photos()))`
     unnamed += [call for call in of_any if names.is_running(call) and name_of(_given(call, 0, "dataset")) == kind]
-    return _the_one(candidates or unnamed, names, live, kind_of)
+    return _the_one(candidates or unnamed or _given_to_a_library(names, live), names, live, kind_of)
+
+
+def _given_to_a_library(names: Names, live: Mapping[str, Any]) -> list[ast.Call]:
+    """The calls on the user's innermost running line that give a loader's numbers, as `model.train(workers=2)` does."""
+    if not names.running:
+        return []
+    scope, line = list(names.running.items())[-1]
+    found = []
+    for call in (one for one in source_of(scope).calls if one.lineno <= line <= (one.end_lineno or 0)):
+        given = [node for name, node in settings_in(call, names)[0].items() if name in live]
+        if given and all(type(names.value(names.origin(node))) is int for node in given):
+            found.append(call)
+    return found
 
 
 def _in_dls(dls: Any, learn: Any, stage: str, names: Names) -> list[Any]:

@@ -21,7 +21,7 @@ from gpu_callbacks.model.secrets import masked
 from gpu_callbacks.record.data.image_headers import LONGEST_PATH
 from gpu_callbacks.record.data.reachable import fields_of, is_a
 from gpu_callbacks.record.memory.variables import is_users, locals_of, own_stack
-from gpu_callbacks.record.source import lightning_cli, makers, switches
+from gpu_callbacks.record.source import flags, makers, switches
 from gpu_callbacks.record.source.files import Source, name_of, span_of, users_sources
 from gpu_callbacks.record.source.names import Names
 
@@ -45,7 +45,7 @@ class ProgramReader:
 
     def facts(self, images: list[str], sites: list[Site]) -> Program | None:
         """`images` are the paths of a few of the training images."""
-        if not self._sources:
+        if self._sources is None or not (self._sources or self._program.flags):
             return None
         program = copy.deepcopy(self._program)
         program.calls += _transforms_made(sites, [call for source in self._sources for call in source.calls])
@@ -65,8 +65,7 @@ class ProgramReader:
             frames = [frame for frame in stack if is_users(frame)]
             if self._sources is None:
                 self._sources = users_sources(frames)
-            if self._sources:
-                self._look(stage, loader, model, Names(self._sources, frames), stack)
+            self._look(stage, loader, model, Names(self._sources, frames), stack)
 
     def _trainer_in(self, stack: list[FrameType]) -> Any:
         if self._fit.source not in _FRAMEWORKS:
@@ -96,10 +95,10 @@ class ProgramReader:
             self._calls[node, call.role] = call
         program.calls = list(self._calls.values())
         used = {one.flag for call in program.calls for one in call.arguments.values()}
-        program.flags = program.flags | {
-            key: one for key, one in names.flags.items() if key in used or key in SETTING_OF
-        }
-        program.flags |= lightning_cli.flags_of(trainer, names, stack) if self._fit.source == "lightning" else {}
+        declared = {key: one for key, one in names.flags.items() if key in used or key in SETTING_OF}
+        program.flags = flags.typed_flags(names) | program.flags | declared
+        if self._fit.source == "lightning":
+            program.flags |= flags.lightning_flags(trainer, names, stack)
         known_texts = {ast.dump(node) for node, _ in self._calls}
         batching = [call for call in names.calls if name_of(call).endswith(("Trainer", "DataLoader"))]
         program.may_pad_by_batch = self._takes_any_length and all(ast.dump(call) in known_texts for call in batching)

@@ -114,6 +114,8 @@ class Editor:
         call = next((call for call in self._program.calls if stage in call.stages), None)
         if stage == "valid" and 0 < change.get("num_workers", 0) <= (loader.num_workers or 0):
             return
+        if stage == "valid" and not call and self.changes.flags:  # a library makes both from the one flag
+            return
         self._note_place(call, next(iter(change)))
         if not self._is_safe(loader, change):
             raise Uncertain
@@ -194,7 +196,7 @@ class Editor:
             takes_a_number = isinstance(flag.value, int) and not flag.choices
             if not words or isinstance(value, bool) or (isinstance(value, str) and takes_a_number):
                 raise Uncertain
-            self.changes.flags.append(f"{flag.name} {words[0]}")
+            self.changes.flags.append(flag.name + ("" if flag.name.endswith("=") else " ") + words[0])
         elif not isinstance(value, bool) or flag.value == value:
             raise Uncertain
         elif flag.action == "BooleanOptionalAction":

@@ -1,7 +1,10 @@
-"""The flags that LightningCLI makes of the arguments of a Trainer, a module and a data module."""
+"""The flags that no `add_argument` of the user's declares: those that were typed, and LightningCLI's."""
 
 from __future__ import annotations
 
+import ast
+import re
+import sys
 from types import FrameType
 from typing import Any
 
@@ -11,8 +14,21 @@ from gpu_callbacks.record.memory.variables import locals_of
 from gpu_callbacks.record.source.files import name_of
 from gpu_callbacks.record.source.names import Names
 
+_TYPED = re.compile(r"(?<!\S)((?:--|\+{1,2})?(?:[\w-]+\.)*([\w-]+)=|--(?:[\w-]+\.)*([\w-]+) )(\d{1,9})(?!\S)")
 
-def flags_of(trainer: Any, names: Names, stack: list[FrameType]) -> dict[str, Flag]:
+
+def typed_flags(names: Names) -> dict[str, Flag]:
+    """Numbers on the command line that are named for a setting, as in `--num-workers 2` and Hydra's `data.bs=64`."""
+    declaring = [call for call in names.calls if name_of(call) == "add_argument"]
+    declared = {one.value for call in declaring for one in call.args if isinstance(one, ast.Constant)}
+    found: dict[str, list[Flag]] = {}
+    for name, *keys, value in _TYPED.findall(" ".join(word for word in sys.argv[1:] if " " not in word)):
+        if (key := "".join(keys).lstrip("-").replace("-", "_")) in SETTING_OF and name.rstrip("= ") not in declared:
+            found.setdefault(key, []).append(Flag(name.rstrip(), int(value)))
+    return {key: flags[0] for key, flags in found.items() if len(flags) == 1}
+
+
+def lightning_flags(trainer: Any, names: Names, stack: list[FrameType]) -> dict[str, Flag]:
     """Empty unless a LightningCLI made this trainer from the command line."""
     running = [locals_of(frame).get("self") for frame in stack if frame.f_code.co_name == "_run_subcommand"]
     commands = [one for one in (*running, *names.variables().values()) if _is_a_cli(one)]
