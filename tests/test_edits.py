@@ -605,7 +605,8 @@ def test_a_trainer_that_takes_its_settings_from_flags(project, method):
     flags = ["--output_dir=out", "--use_cpu", "--max_steps=2", "--save_strategy=no", "--report_to=none"]
     project.write(TEXTS + re.sub(r"(?s)arguments = .*trainer =", parsed, TRAINER)).run(*flags)
     advised = project.told(WORKERS).fix.removeprefix("Run it with ").split()
-    assert project.run(*flags, *advised).facts.loaders["train"].persistent_workers
+    assert project.run(*flags, *advised, "--bf16").facts.loaders["train"].persistent_workers
+    assert project.told({"precision": "16-mixed"}).fix == "Run it with --fp16 True --bf16 False"
 
 
 @needs("transformers")

@@ -326,6 +326,18 @@ def test_batches_that_were_ready_beforehand_are_no_trend(growth_ms, gets_slower)
     assert ("get slower" in report.findings[0].detail) == gets_slower
 
 
+def test_a_loop_takes_its_kernels_and_their_census_with_it():
+    """Nine in ten of 5,000 operations are the loop's. Each kernel takes 2 µs to start, and the census 1 s in all."""
+    looping = at(3, 90, "torch.relu", function="loss", loop_over="rows")
+    census = Site(phase="between", below=["gpu_callbacks.record.census"], seconds=1, steps=1, between_epochs=False)
+    run = steady_run(gpu_ms=20, host_ms=100, sites=[launching(10), looping, census], census=Census(allocations=5000))
+    run.steps.loc[5, ["other_ms", "gap_ms"]] = 1000
+    run.steps.loc[5:, "time_s"] += 1
+    run.fits[0].wall_s += 1
+    report = report_on(run)
+    assert report.wall_s / report.findings[0].speedup == pytest.approx(200 * (0.020 - 0.009) + 0.1, rel=0.2)
+
+
 def test_a_limit_does_not_count_on_a_stall_coming_again():
     stall = at(9, 5, "importlib.import_module", function="once", steps=1, first_step=5, last_step=5, held_pct=100)
     report = report_of(gpu_ms=10, host_ms=45, sites=[launching(10), at(3, 30, "sorted"), stall])

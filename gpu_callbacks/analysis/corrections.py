@@ -299,7 +299,7 @@ def mark_one_offs(ledger: Ledger, fit: Timeline) -> Ledger:
         steps_seen[_kind_of_work(one)] |= {one.site.first_step, one.site.last_step}
 
     def is_one_off(entry: Entry) -> bool:
-        if _is_a_lone_stall(entry) or _is_a_pause_of_our_own(entry):
+        if _is_a_lone_stall(entry) or is_a_pause_of_our_own(entry):
             return True
         if entry.phase == "end" and entry.cause not in (Activity.HOST_CODE, Activity.CALLBACK):
             return entry.cause not in (Activity.CACHE, Activity.RESTART)
@@ -320,7 +320,7 @@ def _is_a_lone_stall(entry: Entry) -> bool:
     return site.steps == 1 and site.seconds * (site.held_pct or 0) / 100 > STALL_S
 
 
-def _is_a_pause_of_our_own(entry: Entry) -> bool:
+def is_a_pause_of_our_own(entry: Entry) -> bool:
     """Such as our import of pandas before the first early diagnosis."""
     site = entry.site
     is_ours = not site.file and package_of("".join(site.below[:1])) == "gpu_callbacks"

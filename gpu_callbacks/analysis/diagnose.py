@@ -60,7 +60,7 @@ def diagnose(run: RunData, number: int | None = None) -> Diagnosis:
     leading = next((one.id for one in findings if can_be_the_verdict(one, plan)), None)
     verdict, summary = (leading, "") if leading else without_findings(fit, not_checked, ignored)
     if verdict == "healthy" and further:
-        summary = f"{summary.partition(', but')[0]}, but about {times(further)} the speed is to be had"
+        summary += f"{'. About' if ', but' in summary else ', but about'} {times(further)} the speed is to be had"
     rates = [rank.samples_per_s for rank in (fit, *fit.other_ranks)]
     earlier = [stretch for other in fit.siblings if other.facts.fit < facts.fit for stretch in other.stretches]
     return Diagnosis(

@@ -29,6 +29,16 @@ def without(*causes: Cause, share: float = 1.0, stages: tuple[str, ...] = STAGES
     return lambda workload: workload.changing(stages, lambda stage: _scaled(stage, causes, 1 - share))
 
 
+def without_a_loop(*causes: Cause, share: float) -> Fix:
+    """Their work is gone, and with it the cost of starting this share of a step's kernels."""
+
+    def change(stage: Stage) -> Stage:
+        left, saved_s = _scaled(stage, causes, 0), share * stage.fixed_gpu_s
+        return replace(left, gpu_s=min(left.gpu_s, stage.gpu_s - saved_s), fixed_gpu_s=stage.fixed_gpu_s - saved_s)
+
+    return lambda workload: workload.changing(STAGES, change)
+
+
 def at_no_cost(*causes: Cause, stages: tuple[str, ...] = STAGES) -> Fix:
     """The most that removing them can give: serial work also moves into the time in which they overlapped the GPU."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from gpu_callbacks.analysis.activity import LAUNCHING, Activity
 from gpu_callbacks.analysis.calltree import by_idle_time, hottest_library, locate
 from gpu_callbacks.analysis.causes.culprits import Culprit, culprits, how_often, mostly_per_epoch, slowing_down
-from gpu_callbacks.analysis.corrections import looped_share
+from gpu_callbacks.analysis.corrections import is_a_pause_of_our_own, looped_share
 from gpu_callbacks.analysis.evidence import Evidence
 from gpu_callbacks.analysis.ledger import Entry, host_s, idle_s
 from gpu_callbacks.analysis.predict import fixes
@@ -65,15 +65,22 @@ def _offer(fit: Evidence, name: str, entries: list[Entry], title: str, fix: list
         name, title, " ".join(sentences), "\n".join(fix), evidence=evidence, location=location, cost_s=cost_s
     )
     causes = {cause_of(entry) for entry in entries}
-    at_best = fixes.at_no_cost(*causes)
+    cure, at_best = fixes.without(*causes), fixes.at_no_cost(*causes)
     # A loop of operations has kernels of its own: at most, its share of the launches.
     if looping_s := host_s(one for one in entries if one.is_looped_operation):
-        launching_s = host_s(fit.ledger.of(*LAUNCHING))
-        at_best = fixes.together(at_best, fixes.with_gpu_time(launching_s / (launching_s + looping_s)))
+        share = looping_s / (looping_s + host_s(fit.ledger.of(*LAUNCHING)))
+        quicker_census = fixes.sooner_by(share * _census_s(fit))
+        cure = fixes.together(fixes.without_a_loop(*causes, share=share), quicker_census)
+        at_best = fixes.together(at_best, fixes.with_gpu_time(1 - share))
     if any(cause_of(wait) in causes for wait in fit.ledger.waits()) and not fit.framework.reads_back_every_step:
         at_best = fixes.together(at_best, fixes.without_waits(fit.workload.train.serial - {Activity.COPY}))
     sooner = fixes.sooner_by(_in_the_first_step_s(fit, entries))
-    return Offer(finding, fixes.together(fixes.without(*causes), sooner), fixes.together(at_best, sooner))
+    return Offer(finding, fixes.together(cure, sooner), fixes.together(at_best, sooner))
+
+
+def _census_s(fit: Evidence) -> float:
+    """Our own count of a step's operations and memory, which takes as long as there are operations."""
+    return idle_s(one for one in fit.ledger.entries if one.once and is_a_pause_of_our_own(one))
 
 
 def _in_the_first_step_s(fit: Evidence, entries: list[Entry]) -> float:

@@ -10,7 +10,7 @@ from functools import cached_property
 from types import FrameType, ModuleType
 from typing import Any
 
-from gpu_callbacks.model.program import SETTING_OF, Flag
+from gpu_callbacks.model.program import HUGGING_FACE_PARSERS, SETTING_OF, Flag
 from gpu_callbacks.model.secrets import masked
 from gpu_callbacks.record.data.reachable import fields_of, is_a
 from gpu_callbacks.record.memory.variables import locals_of
@@ -212,7 +212,7 @@ class Names:
             inner = [(node.body, index), (node.orelse, index)]
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and _is_chained(node.func):
             inner = [(node.func.value, None)]
-        elif isinstance(node, ast.Call):
+        elif isinstance(node, ast.Call) and name_of(node) not in HUGGING_FACE_PARSERS:  # TRL may be a checkout
             inner = [(value, index) for value in self.results_of(name_of(node))]
         if not (inner and hops):
             return [] if isinstance(node, ast.Constant) else [node]

@@ -218,7 +218,8 @@ class Editor:
             self.changes.replaced.append((call.end, f".to_{half}()"))
         elif call and self._framework.name == "transformers":
             self._set(call, half, half, True, False)
-            if (given := call.arguments.get(other)) and not self._is_off(given):
+            may_be_typed = call.name in HUGGING_FACE_PARSERS and self._facts.model.reduced_precision
+            if may_be_typed or ((given := call.arguments.get(other)) and not self._is_off(given)):  # both would raise
                 self._set(call, other, other, False, True)
         elif call and not (switches and is_worked_out):
             self._set(call, "precision", "precision", precision, now=object())
