@@ -9,7 +9,8 @@ from helpers import ids, problems, unchecked
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from gpu_callbacks import GPUDiag, load
+from gpu_callbacks import GPUDiag, last, load
+from gpu_callbacks.readers.load import read
 from gpu_callbacks.record.memory import holders
 from gpu_callbacks.record.memory.blocks import Block, Weight, fullest_moments, mark_the_fixed
 
@@ -192,6 +193,22 @@ def test_with_accumulation_it_waits_for_the_optimisers_state(gpu):
 
     memory, peak_mib = gpu(job, **FAST)
     assert memory["optimizer"] == 8 * LAYER_MIB and memory["peak"] == pytest.approx(peak_mib, rel=0.01)
+
+
+def test_an_update_among_the_counted_steps_is_no_change_in_the_inputs(gpu):
+    def job():
+        net = layers()
+        optimizer = torch.optim.AdamW(net.parameters())
+
+        def clip(*_):
+            nn.utils.clip_grad_norm_(net.parameters(), 1)
+
+        optimizer.register_step_pre_hook(clip)
+        report_of(net, steps=24, accumulation=8, optimizer=optimizer)
+        last().save("run")
+
+    gpu(job, **FAST)
+    assert not read(gpu.folder / "run").fits[0].census.inputs_vary
 
 
 def test_it_adds_no_wait_no_kernel_no_memory_and_no_output(gpu):

@@ -45,6 +45,8 @@ def without_findings(fit: Evidence, not_checked: list[NotChecked], ignored: list
         return "inconclusive", f"{busy}, and some causes of the rest could not be checked"
     if fit.sees_steps and costly(fit, once_s := idle_s(one for one in fit.ledger.entries if one.once)):
         return "healthy", f"The GPU is kept busy, but for {duration(once_s)} spent on what is done only once"
+    if fit.sees_steps and (fit.util_pct or 100) < BUSY_PCT and costly(fit, fit.startup_s):  # as the headline shows
+        return "healthy", f"The GPU is kept busy, but for {duration(fit.startup_s)} of start-up"
     return "healthy", "The GPU is kept busy"
 
 

@@ -19,6 +19,7 @@ import numpy as np
 from gpu_callbacks.model.units import MIB
 
 CAST_SHARE = 0.5  # of the weights' bytes have a half-size copy under autocast, which leaves out embeddings and norms
+SAME_INPUTS = 1.001  # a step may also copy the next few batches, or a number to log
 BATCH_FACTORS = np.append(0, np.geomspace(1 / 64, 4096, 37))  # a moment is kept if it is the peak for one of these
 
 
@@ -54,6 +55,15 @@ def mark_the_fixed(step: Sequence[Block], weights: Sequence[Weight]) -> None:
             block.grows = False
         elif block.bytes in weight_sizes:
             block.grows = block.bytes in in_doubt and block.born <= backward_ends
+
+
+def inputs_vary(steps: Sequence[Sequence[Block]]) -> bool:
+    """By the forward and backward passes alone, as with accumulation only some steps clip and update."""
+    sizes = []
+    for step in steps:
+        backward_ends = max(block.born for block in step if block.in_backward)
+        sizes.append(sum(block.bytes for block in step if block.grows and block.born <= backward_ends))
+    return max(sizes) > SAME_INPUTS * min(sizes)
 
 
 def _bytes(sizes: Counter[int]) -> int:

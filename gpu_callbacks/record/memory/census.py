@@ -17,7 +17,7 @@ from gpu_callbacks.model.facts import Census, Fit
 from gpu_callbacks.model.units import MIB
 from gpu_callbacks.record.clock.events import Memory, allocator_mib
 from gpu_callbacks.record.memory import history
-from gpu_callbacks.record.memory.blocks import Block, Weight, fullest_moments, largest_mib, mark_the_fixed
+from gpu_callbacks.record.memory.blocks import Block, Weight, fullest_moments, inputs_vary, largest_mib, mark_the_fixed
 from gpu_callbacks.record.memory.holders import Trainee, optimizers_of
 from gpu_callbacks.record.memory.lines import line_with_most_blocks, line_without_gradients
 
@@ -180,7 +180,7 @@ class CensusTaker:
             largest_fixed_block_mib=largest_mib(one for step in steps for one in step if not one.grows),
             leftovers_mib=round(max(0.0, readings[-1].allocated - known_mib), 1),
             resting_mib=round(max(reading.allocated for reading in readings), 1),
-            inputs_vary=len(set(growing_mib)) > 1,
+            inputs_vary=inputs_vary(steps),
             allocated_in_a_step_mib=(round(freed_mib - max(growing_mib[1:]), 1), round(max(growing_mib[1:]), 1)),
             line_without_gradients=line_without_gradients(steps[-1]),
             line_with_most_blocks=line_with_most_blocks(steps[-1]),

@@ -19,7 +19,7 @@ class Remedy:
     name: str
     work: str  # a noun phrase that can stand within a sentence, as in "a pandas row lookup for each sample"
     cure: str  # one sentence, with no full stop
-    code: str = ""  # with its imports. Names such as `loss` stand for the user's own
+    code: str = ""  # with its imports. In a sketch, names such as `loss` stand for the user's own
 
 
 def remedy_for(site: Site, where: Where, facts: Fit) -> Remedy | None:
