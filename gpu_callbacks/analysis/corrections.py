@@ -200,11 +200,12 @@ def give_stalls_to_the_collector(ledger: Ledger, fit: Timeline) -> Ledger:
     if not (clearing and clearing.site.steps >= FEWEST_FOR_A_ONE_OFF and _held_s(clearing)):
         return ledger
     each_s = _held_s(clearing) / clearing.site.steps
-    others = [one for one in ledger.entries if one.cause is not Activity.CACHE and not one.per_epoch]
+    # Any other call may be slow by itself.
+    quick = [one for one in ledger.entries if one.cause in LAUNCHING or one.site.call == "python"]
     late = [
         one
-        for one in others
-        if one.site.steps < clearing.site.steps / FEWEST_FOR_A_ONE_OFF
+        for one in quick
+        if not one.per_epoch and one.site.steps < clearing.site.steps / FEWEST_FOR_A_ONE_OFF
         if LIKE_A_COLLECTION * each_s <= _held_s(one) <= one.site.steps * each_s / LIKE_A_COLLECTION
     ]
     shares = [(one, _held_s(one) / one.host_s) for one in late]

@@ -57,8 +57,9 @@ class Workers:
         take 50 ms each and steps of 10 ms, each round after the first is waited for 50 - 2 * 10 = 30 ms.
         """
         later_rounds = math.ceil(batches / self.count) - 1
-        cpu_s = self.cpu_s / SHARED_CORE_YIELD if self.count + 1 > cores else self.cpu_s
-        computing_s = (batches - self.count) * (cpu_s + host_cpu_s) / min(cores, capacity)
+        crowded_s = self.cpu_s / SHARED_CORE_YIELD if self.count + 1 > cores else self.cpu_s
+        each_s = max((crowded_s + host_cpu_s) / cores, (self.cpu_s + host_cpu_s) / capacity)
+        computing_s = (batches - self.count) * each_s
         supply_s = max(later_rounds * self.batch_s, computing_s, later_rounds * self.count * self.least_s)
         return max(0.0, supply_s - later_rounds * self.count * step_s)
 

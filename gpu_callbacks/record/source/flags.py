@@ -30,7 +30,7 @@ def typed_flags(names: Names) -> dict[str, Flag]:
 
 def lightning_flags(trainer: Any, names: Names, stack: list[FrameType]) -> dict[str, Flag]:
     """Empty unless a LightningCLI made this trainer from the command line."""
-    running = [locals_of(frame).get("self") for frame in stack if frame.f_code.co_name == "_run_subcommand"]
+    running = [locals_of(frame).get("self") for frame in stack if frame.f_code.co_name == "__init__"]
     commands = [one for one in (*running, *names.variables().values()) if _is_a_cli(one)]
     fields = next((one for one in map(fields_of, commands) if one.get("trainer") is trainer), None)
     calls = [call for call in names.calls if name_of(call).endswith("CLI")]

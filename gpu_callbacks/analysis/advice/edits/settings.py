@@ -114,7 +114,8 @@ class Editor:
         call = next((call for call in self._program.calls if stage in call.stages), None)
         if stage == "valid" and 0 < change.get("num_workers", 0) <= (loader.num_workers or 0):
             return
-        if stage == "valid" and not call and self.changes.flags:  # a library makes both from the one flag
+        is_a_librarys = not any(call.stages for call in self._program.calls)
+        if stage == "valid" and is_a_librarys and self.changes.flags:  # it has no other flag that we know of
             return
         self._note_place(call, next(iter(change)))
         if not self._is_safe(loader, change):
