@@ -135,3 +135,11 @@ def test_the_limit_allows_for_work_that_slides_into_hidden_time():
     host = {"first": Work(0, 0.01), "second": Work(0.01, 0)}
     workload = Workload(Stage(STEPS, gpu_s=0.01, host=host, serial=frozenset(host)))
     assert (workload.speedup(fixes.without("first")), workload.speedup(fixes.at_no_cost("first"))) == (1, 2)
+
+
+@pytest.mark.parametrize(("serial", "left_s"), [((), 4), ((Activity.LAUNCH,), 6)], ids=["runs-ahead", "waits"])
+def test_at_best_a_freed_host_saves_while_the_gpu_works_off_its_queue(serial, left_s):
+    """100 steps of 30 ms, in each of which the dataset overlaps the GPU for 20 ms, and 3 s of saving."""
+    host, saving = {Activity.DATASET: Work(0.01, 0.02)}, {Activity.CHECKPOINT: 3.0}
+    stage = Stage(steps=100, gpu_s=0.03, host=host, per_epoch_s=saving, serial=frozenset(serial))
+    assert Workload(stage).after(fixes.at_no_cost(Activity.DATASET)).wall_s() == pytest.approx(left_s)

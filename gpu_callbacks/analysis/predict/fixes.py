@@ -40,7 +40,10 @@ def without_a_loop(*causes: Cause, share: float) -> Fix:
 
 
 def at_no_cost(*causes: Cause, stages: tuple[str, ...] = STAGES) -> Fix:
-    """The most that removing them can give: serial work also moves into the time in which they overlapped the GPU."""
+    """The most that removing them can give: serial work also moves into the time in which they overlapped the GPU.
+
+    A host that never waits uses the rest of that time to run ahead, and its work between epochs then overlaps too.
+    """
 
     def change(stage: Stage) -> Stage:
         freed_s = sum(stage.host[cause].overlapped_s for cause in causes if cause in stage.host)
@@ -48,7 +51,10 @@ def at_no_cost(*causes: Cause, stages: tuple[str, ...] = STAGES) -> Fix:
         exposed_s = sum(work.idle_s for cause, work in stage.host.items() if cause in stage.serial)
         share = min(1.0, freed_s / exposed_s) if exposed_s else 0.0
         moved = {cause: _partly_overlapped(work, share) for cause, work in stage.host.items() if cause in stage.serial}
-        return replace(stage, host={**stage.host, **moved})
+        ahead_s = 0.0 if Activity.LAUNCH in stage.serial else stage.steps * (freed_s - share * exposed_s)
+        hidden = min(1.0, ahead_s / all_s) if (all_s := sum(stage.per_epoch_s.values())) > 0 else 0.0
+        per_epoch_s = {cause: seconds * (1 - hidden) for cause, seconds in stage.per_epoch_s.items()}
+        return replace(stage, host={**stage.host, **moved}, per_epoch_s=per_epoch_s)
 
     return lambda workload: workload.changing(stages, change)
 
