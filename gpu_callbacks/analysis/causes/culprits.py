@@ -81,7 +81,7 @@ def times_paid(fit: Evidence, entries: list[Entry]) -> int:
     return max(1, fit.epochs - int(not in_every_epoch))
 
 
-def slowing_down(fit: Evidence, seconds: pd.Series[float], cost_s: float) -> str | None:
+def slowing_down(fit: Evidence, seconds: pd.Series[float], rest: pd.Series[float], cost_s: float) -> str | None:
     """A sentence if this part of a step grows through each epoch, and a cause of this cost can account for it."""
     if not fit.knows_place_in_epoch:
         return None
@@ -95,7 +95,7 @@ def slowing_down(fit: Evidence, seconds: pd.Series[float], cost_s: float) -> str
     if not thirds:
         return None
     early, middle, late = np.median(thirds, axis=0)
-    rest_s = float((fit.train.seconds - seconds)[usual].median())
+    rest_s = float(rest[usual].median())
     growth = late - early
     steady = early + growth / 5 < middle < late - growth / 5
     if not steady or rest_s + late < SLOWING * (rest_s + early) or cost_s / len(fit.train) < growth / 3:

@@ -380,7 +380,8 @@ def _detail(fit: Evidence, slow: _SlowLoader, waited: list[Entry]) -> list[str]:
     if culprit.library and not culprit.location:
         sentences.append(f"Most of the time is in {culprit.library}.")
     if not mostly_per_epoch(waited):
-        sentences += filter(None, [slowing_down(fit, _steady_waits(fit), idle_s(waited))])
+        working = fit.train.seconds - fit.train.waited
+        sentences += filter(None, [slowing_down(fit, _steady_waits(fit), working, idle_s(waited))])
     return sentences
 
 

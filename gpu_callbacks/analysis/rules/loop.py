@@ -57,7 +57,8 @@ def _offer(fit: Evidence, name: str, entries: list[Entry], title: str, fix: list
         ]
     if library and not location:
         sentences.append(f"It is in {library}.")
-    if slowing := not mostly_per_epoch(entries) and slowing_down(fit, fit.train.seconds - fit.train.waited, cost_s):
+    working = fit.train.seconds - fit.train.waited
+    if slowing := not mostly_per_epoch(entries) and slowing_down(fit, working, fit.train.waited, cost_s):
         sentences.append(slowing)
     evidence |= {"cost_ms": per_step_ms(fit, cost_s), "share_pct": share_pct(fit, cost_s), "library": library}
     evidence |= {"per_epoch": mostly_per_epoch(entries), "steps_get_slower": bool(slowing)}
