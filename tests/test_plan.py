@@ -366,3 +366,12 @@ def test_a_wait_is_no_cause_where_the_workers_only_just_keep_up(cpu_pct, worker_
     loader, columns = Loader(2, 32, worker_batch_ms=worker_ms), {**COMPUTES, "cpu_pct": cpu_pct}
     report = report_of(gpu_ms=40, host_ms=52, sites=sites, loader=loader, cores=2, columns=columns)
     assert ("loop.sync" in problems(report)) == gains
+
+
+def test_a_healthy_fit_names_the_start_up_that_lowers_its_headline():
+    """The first step takes 4 s with an idle GPU, and 199 busy steps of 20 ms follow."""
+    ms, read_at = np.where(np.arange(200) == 0, 4000.0, 20.0), np.linspace(0.2, 7.8, 39)
+    columns = {"host_ms": ms, "compute_ms": ms, "time_s": ms.cumsum() / 1000}
+    samples = {"time_s": read_at, "gpu_util_pct": np.where(read_at > 4, 100, 0)}
+    report = report_of(sites=[launching(2), waiting(18)], columns=columns, samples=samples, wall_s=7.98)
+    assert (report.verdict, report.summary) == ("healthy", "The GPU is kept busy, but for 4.0s of start-up")

@@ -28,7 +28,7 @@ from gpu_callbacks.analysis.rule import (
 )
 from gpu_callbacks.analysis.timeline import known
 from gpu_callbacks.model.packages import INSTALLED_PREFIX, is_installed, is_users_code
-from gpu_callbacks.model.report import Finding, Location
+from gpu_callbacks.model.report import Finding, Location, file_name
 
 MOST_STEPS = 0.6  # work that was seen in more of the steps is not in every second one only
 MOST_EPOCHS_UNSAVED = 10  # advice to save less often must not put more of a long fit at risk
@@ -136,7 +136,7 @@ def _cure_in_a_library(location: Location | None) -> str | None:
     """Nobody edits an installed package."""
     if not (location and is_installed(location.file)):
         return None
-    package = INSTALLED_PREFIX.sub("", location.file.replace("\\", "/")).partition("/")[0]
+    package = file_name(location.file).partition("/")[0]
     return f"See whether {package} has a setting that does this less often, or leaves it out"
 
 

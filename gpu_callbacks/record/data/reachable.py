@@ -50,6 +50,11 @@ def is_a(value: Any, kind: type | tuple[type, ...]) -> bool:
     return issubclass(type(value), kind)
 
 
+def is_a_named(value: Any, class_name: str) -> bool:
+    """Like `is_a`, for a class that we do not import."""
+    return any(base.__name__ == class_name for base in type(value).__mro__)
+
+
 def fields_of(value: Any) -> dict[str, Any]:
     """An object's own attributes, and a torch module's parts."""
     fields: dict[str, Any] = {}

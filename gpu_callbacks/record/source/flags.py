@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from gpu_callbacks.model.program import SETTING_OF, Flag
-from gpu_callbacks.record.data.reachable import fields_of
+from gpu_callbacks.record.data.reachable import fields_of, is_a_named
 from gpu_callbacks.record.memory.variables import locals_of
 from gpu_callbacks.record.source.files import name_of
 from gpu_callbacks.record.source.names import Names
@@ -31,7 +31,7 @@ def typed_flags(names: Names) -> dict[str, Flag]:
 def lightning_flags(trainer: Any, names: Names, stack: list[FrameType]) -> dict[str, Flag]:
     """Empty unless a LightningCLI made this trainer from the command line."""
     running = [locals_of(frame).get("self") for frame in stack if frame.f_code.co_name == "__init__"]
-    commands = [one for one in (*running, *names.variables().values()) if _is_a_cli(one)]
+    commands = [one for one in (*running, *names.variables().values()) if is_a_named(one, "LightningCLI")]
     fields = next((one for one in map(fields_of, commands) if one.get("trainer") is trainer), None)
     calls = [call for call in names.calls if name_of(call).endswith("CLI")]
     if not fields or any(one.arg in ("args", None) for call in calls for one in call.keywords):
@@ -47,10 +47,6 @@ def lightning_flags(trainer: Any, names: Names, stack: list[FrameType]) -> dict[
         # One that is in both may be linked to the other, and then has no flag.
         flags |= {key: Flag(f"--{section}.{key}", own[key]) for key in own if key not in (*other, *flags)}
     return flags
-
-
-def _is_a_cli(value: Any) -> bool:
-    return any(base.__name__ == "LightningCLI" for base in type(value).__mro__)
 
 
 def _numbers_in(section: Any) -> dict[str, int]:

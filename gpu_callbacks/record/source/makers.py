@@ -131,9 +131,9 @@ def loader_call(source: Any, stage: str, names: Names, trainer: Any) -> Found | 
 
 def _given_to_a_library(names: Names, live: Mapping[str, Any]) -> list[ast.Call]:
     """The calls on the user's innermost running line that give a loader's numbers, as `model.train(workers=2)` does."""
-    if not names.running:
+    if not (innermost := names.innermost()):
         return []
-    scope, line = list(names.running.items())[-1]
+    scope, line = innermost
     found = []
     for call in (one for one in source_of(scope).calls if one.lineno <= line <= (one.end_lineno or 0)):
         given = [node for name, node in settings_in(call, names)[0].items() if name in live]

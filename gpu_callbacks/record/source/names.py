@@ -137,6 +137,10 @@ class Names:
         statement = next(one for one in around(node) if isinstance(one, ast.stmt))
         return bool(statement.lineno <= self.running.get(scope_of(node), 0) <= (statement.end_lineno or 0))
 
+    def innermost(self) -> tuple[Any, int] | None:
+        """The innermost of the user's scopes on the stack, and the line that it is at."""
+        return next(reversed(self.running.items()), None)
+
     def is_to_come(self, node: Any) -> bool:
         in_a_loop = any(isinstance(one, ast.For | ast.While) for one in around(node))
         return not in_a_loop and node.lineno > self.running.get(scope_of(node), node.lineno)

@@ -19,7 +19,7 @@ from gpu_callbacks.model.packages import transform_in
 from gpu_callbacks.model.program import SETTING_OF, Call, Program
 from gpu_callbacks.model.secrets import masked
 from gpu_callbacks.record.data.image_headers import LONGEST_PATH
-from gpu_callbacks.record.data.reachable import fields_of, is_a
+from gpu_callbacks.record.data.reachable import fields_of, is_a, is_a_named
 from gpu_callbacks.record.memory.variables import is_users, locals_of, own_stack
 from gpu_callbacks.record.source import flags, makers, switches
 from gpu_callbacks.record.source.files import Source, name_of, span_of, users_sources
@@ -117,8 +117,8 @@ def _transforms_made(sites: list[Site], calls: list[ast.Call]) -> list[Call]:
 
 def _note_the_rest(program: Program, names: Names) -> None:
     program.folder = os.getcwd()
-    if names.running:
-        scope, line = list(names.running.items())[-1]
+    if innermost := names.innermost():
+        scope, line = innermost
         program.entry = span_of(scope, (line, 0), (line + 1, 0))
         program.entry.function = getattr(scope, "name", "<module>")
     if resize := switches.largest_resize(names):
@@ -149,6 +149,6 @@ def _tokenizer_in(variables: dict[str, Any]) -> str | None:
     found = {
         id(value): name
         for name, value in variables.items()
-        if not name.startswith("_") and any(base.__name__ == "PreTrainedTokenizerBase" for base in type(value).__mro__)
+        if not name.startswith("_") and is_a_named(value, "PreTrainedTokenizerBase")
     }
     return found.popitem()[1] if len(found) == 1 else None
